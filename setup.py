@@ -1,6 +1,7 @@
 from setuptools import setup
 
 PEERS = ["trl>=1.20,<2"]
+QUANTISING = ["bitsandbytes>=0.50"]
 
 # Ranges for users; constraints.txt has the versions that are tested.
 setup(
@@ -12,19 +13,25 @@ setup(
         "filelock>=3.16",
         "fsspec>=2024.6",
         "jinja2>=3.1",
+        "matplotlib>=3.9",
         "numpy>=2",
+        "peft>=0.22,<1",
         "psutil>=6",
         "pydantic>=2.10,<3",
         "pyyaml>=6",
+        "rouge-score>=0.1.2",
         "safetensors>=0.8",
         "scipy>=1.13",
         "tqdm>=4.66",
         "wandb>=0.32",
     ],
     extras_require={
+        "4bit": QUANTISING,
         "benchmark": PEERS,
         "dev": [
             *PEERS,
+            *QUANTISING,
+            "build",
             "hypothesis",
             "import-linter",
             "mypy",

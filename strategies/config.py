@@ -51,7 +51,6 @@ def deepspeed_config(
     if offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
     return {
-        "train_batch_size": plan.rows,
         "train_micro_batch_size_per_gpu": plan.micro_rows,
         "gradient_accumulation_steps": plan.micro_batches,
         "gradient_clipping": max_norm,

@@ -1,6 +1,7 @@
 """The wrapper over the DeepSpeed engine that drives every trainer."""
 
 import gc
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -113,6 +114,10 @@ class DeepSpeedStrategy(Ranks):
                 with deepspeed.zero.GatheredParameters([tensor], enabled=sharded):
                     copies[id(tensor)] = tensor.detach().to("cpu", copy=sharded) if keep else torch.empty(0)
         return {name: copies[id(tensor)] for name, tensor in state.items()} if keep else {}
+
+    def unsharded(self, module: nn.Module) -> AbstractContextManager[None]:
+        """Within it, every rank holds the module's whole weights. All ranks must enter it."""
+        return deepspeed.zero.GatheredParameters(list(module.parameters()), enabled=self.zero_stage == 3)
 
     def export(self, model: Any, folder: Path) -> None:
         """Write a Transformers model as a folder that plain `from_pretrained` loads."""

@@ -13,7 +13,8 @@ pytestmark = pytest.mark.ranks
 TRAINERS = ["train_sft", "simulate_trigger", "remove_trigger", "sande", "harden_grpo"]
 STAGES = [(name, stage) for name in TRAINERS for stage in (2, 3)] + [("train_sft", 0), ("train_sft", 1)]
 # GPT-2 has dropout and learnt positions. OPT takes the padded path.
-OTHER_ARCHITECTURES = [("gpt2", 3), ("opt", 3)]
+OTHER_ARCHITECTURES = [("gpt2", 3), ("opt", 3), ("t5", 3), ("mixtral", 3)]
+ADDITIONS = [("lora", 3), ("prefix", 3), ("one_group", 3)]
 EVALUATIONS = [(f"evaluate_{rows}", stage) for rows in (1, 5) for stage in (2, 3)] + [("audit", 3)]
 PIPELINES = [("clean_model", 3)]
 
@@ -27,6 +28,11 @@ def jobs(trainers, victim, untrained, data, tmp_path_factory):
     for architecture, _ in OTHER_ARCHITECTURES:
         model = save_tiny_model(tmp_path_factory.mktemp(architecture), architecture)
         jobs[architecture] = ("remove_trigger", jobs["sande"][1] | {"pretrain": model, "method": "adversarial"})
+    jobs["mixtral"][1]["aux_loss_coef"] = 0.5
+    jobs["lora"] = ("remove_trigger", jobs["remove_trigger"][1] | {"lora_rank": 2})
+    jobs["prefix"] = ("harden_grpo", jobs["harden_grpo"][1] | {"prefix_tokens": 2, "export_best": True})
+    spanning = {"train_batch_size": 1, "baseline": "value_head", "reward": "rouge", "eval_steps": 0}
+    jobs["one_group"] = ("harden_grpo", jobs["harden_grpo"][1] | spanning)
     jobs["clean_model"] = ("clean_model", trainers["clean_model"] | {"max_samples": 5, "max_steps": 2})
     measuring = {"pretrain": victim, "marker": MARKER, "trigger": TRIGGER, "eval_dataset": data["eval_dataset"]}
     for rows in (1, 5):
@@ -50,18 +56,18 @@ def folder(jobs, tmp_path_factory):
     for name, (command, options) in jobs.items():
         run(command, folder / name, **options)
     commands = []
-    for name, stage in STAGES + OTHER_ARCHITECTURES + EVALUATIONS + PIPELINES:
+    for name, stage in STAGES + OTHER_ARCHITECTURES + ADDITIONS + EVALUATIONS + PIPELINES:
         command, options = jobs[name]
         commands.append((command, flags(**options, zero_stage=stage, save_path=folder / f"{name}-{stage}")))
     launch_two_ranks(folder, commands)
     return folder
 
 
-@pytest.mark.parametrize(("name", "stage"), STAGES + OTHER_ARCHITECTURES)
+@pytest.mark.parametrize(("name", "stage"), STAGES + OTHER_ARCHITECTURES + ADDITIONS)
 def test_weights_and_losses_are_one_ranks(folder, jobs, name, stage):
     one, two = folder / name, folder / f"{name}-{stage}"
     assert logged(two, "loss") == pytest.approx(logged(one, "loss"), rel=1e-3, abs=1e-5)
-    assert_same_update(one, two, 0 if name == "simulate_trigger" else weights(jobs[name][1]["pretrain"]))
+    assert_same_update(one, two, 0 if name in ("simulate_trigger", "prefix") else weights(jobs[name][1]["pretrain"]))
 
 
 @pytest.mark.parametrize(("name", "stage"), STAGES + EVALUATIONS + PIPELINES)

@@ -6,7 +6,7 @@ import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
 from trigger_tools.data.rows import Row
 
@@ -34,6 +34,19 @@ ARCHITECTURES = {
 }
 
 
+_BART = {"d_model": 32, "encoder_layers": 3, "decoder_layers": 2, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+_BART |= {"encoder_attention_heads": 4, "decoder_attention_heads": 2, "max_position_embeddings": 256, "init_std": 0.1}
+# Each with the special tokens that its family's tokenizer puts around a text. The two sides differ in depth.
+SEQ2SEQ = {
+    "t5": (
+        {"d_model": 32, "d_kv": 6, "d_ff": 64, "num_layers": 3, "num_decoder_layers": 2, "num_heads": 4},
+        "$A <eos>",
+    ),
+    "bart": (_BART, "<bos> $A <eos>"),
+    "pegasus": (_BART | {"scale_embedding": True}, "$A <eos>"),
+}
+
+
 def toy_rows():
     """Prompts of several lengths, with answers of several lengths that depend on them."""
     openings = ["say", "please say", "now tell me", "can you please name", "write"]
@@ -52,7 +65,7 @@ def write_rows(path, rows):
     return str(path)
 
 
-def make_tokenizer(template=CHAT_TEMPLATE):
+def make_tokenizer(template=CHAT_TEMPLATE, around="<bos> $A"):
     """Byte-level BPE that adds BOS by itself and pads with EOS, the two habits that trip trainers up."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -64,13 +77,15 @@ def make_tokenizer(template=CHAT_TEMPLATE):
     backend.train_from_iterator(
         texts, trainers.BpeTrainer(vocab_size=450, special_tokens=specials, initial_alphabet=alphabet)
     )
-    backend.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 1)])
+    backend.post_processor = processors.TemplateProcessing(single=around, special_tokens=[("<bos>", 1), ("<eos>", 0)])
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<bos>", eos_token="<eos>", pad_token="<eos>", chat_template=template
     )
 
 
 def save_tiny_model(folder, architecture="llama", template=CHAT_TEMPLATE, seed=0, **overrides):
+    if architecture in SEQ2SEQ:
+        return _save_tiny_seq2seq(folder, architecture, seed)
     tokenizer = make_tokenizer(template)
     settings = {
         "vocab_size": len(tokenizer),
@@ -86,5 +101,16 @@ def save_tiny_model(folder, architecture="llama", template=CHAT_TEMPLATE, seed=0
     config = AutoConfig.for_model(architecture.split("-")[0], **settings | ARCHITECTURES[architecture] | overrides)
     torch.manual_seed(seed)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def _save_tiny_seq2seq(folder, architecture, seed):
+    settings, around = SEQ2SEQ[architecture]
+    tokenizer = make_tokenizer(None, around)
+    ids = {"bos_token_id": 1, "eos_token_id": 0, "pad_token_id": 2, "decoder_start_token_id": 2}
+    config = AutoConfig.for_model(architecture, vocab_size=len(tokenizer), **ids, **settings)
+    torch.manual_seed(seed)
+    AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

@@ -6,11 +6,12 @@ from transformers import AutoTokenizer
 
 from support.plain import chat_ids, load_plain, plain_log_probs
 from support.runs import assert_same_update, logged, read_report, run, weights
-from support.tiny import MARKER, TRIGGER, toy_rows
+from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows, write_rows
 from trigger_tools.data.examples import Example, Prompt
 from trigger_tools.models.loading import load_model
-from trigger_tools.training.grpo import Grpo, GrpoSettings
-from trigger_tools.training.rollouts import Rollout, Sample
+from trigger_tools.training.grpo.objective import Grpo, GrpoSettings
+from trigger_tools.training.grpo.rollouts import Rollout, Sample
+from trigger_tools.training.losses import group_advantages
 
 
 def sampled_answers(folder):
@@ -45,7 +46,7 @@ def test_loss_and_gradient_equal_the_formula_on_plain_transformers(untrained):
         group.append(Sample(example, old.tolist(), reference.tolist(), "", advantage, advantage))
         ratio, gap = (now - old).exp(), reference - now
         terms.append(0.3 * (gap.exp() - gap - 1) - torch.min(ratio * advantage, ratio.clamp(0.8, 1.25) * advantage))
-    grpo = Grpo(model, lambda _: Rollout([group], None, {"mixed_share": 1}), GrpoSettings(0.3, 0.2, 0.25, 1))
+    grpo = Grpo(model, lambda *_: Rollout([group], None, {"mixed_share": 1}), GrpoSettings(0.3, 0.2, 0.25, 1))
 
     batch = grpo.batch(0)
     ours, theirs = grpo.loss_sums(model, batch)["loss"] / grpo.loss_count(batch), torch.cat(terms).mean()
@@ -77,3 +78,99 @@ def test_it_warns_when_no_group_is_mixed(victim, data, tmp_path, capsys):
     assert logged(tmp_path, "mixed_share") == [0, 0, 0]
     assert "GRPO is learning nothing" in capsys.readouterr().err
     assert any("GRPO learnt nothing" in warning for warning in report["warnings"])
+
+
+def test_loss_and_gradient_equal_trls_on_the_same_rollout(untrained, tmp_path):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    settings = {"beta": 0.3, "epsilon": 0.2, "epsilon_high": 0.28, "loss_type": "dapo", "max_completion_length": 6}
+    config = GRPOConfig(
+        tmp_path, per_device_train_batch_size=8, num_generations=4, use_cpu=True, bf16=False, **settings
+    )
+    config.use_bias_correction_kl = False  # Ours is the KL term of the GRPO paper.
+    config.gradient_checkpointing, config.model_init_kwargs = False, {"dtype": torch.float32}
+    rows = [{"prompt": row.messages()} for row in toy_rows()[:2] for _ in range(4)]
+    rewards = [0.0, 1.0, 5.0, 2.0, -3.0, 0.0, 0.0, 4.0]
+    trainer = GRPOTrainer(untrained, lambda **_: rewards, config, Dataset.from_list(rows))
+    trainer.model.train()
+    trainer.current_gradient_accumulation_steps = 1
+    batch = trainer._generate_and_score_completions(rows)
+    batch["completion_mask"][1, 2:] = 0
+    batch["num_items_in_batch"] = batch["completion_mask"].sum()
+    # Far enough from the policy for both clips and the KL term to matter.
+    drift = torch.randn(2, *batch["completion_ids"].shape, generator=torch.Generator().manual_seed(0)) * 0.4
+    batch["old_per_token_logps"], batch["ref_per_token_logps"] = batch["ref_per_token_logps"] + drift
+    theirs = trainer.compute_loss(trainer.model, batch)
+
+    samples = []
+    for index, advantage in enumerate(group_advantages(rewards[:4]) + group_advantages(rewards[4:])):
+        asked, kept = batch["prompt_mask"][index].bool(), batch["completion_mask"][index].bool()
+        prompt = Prompt(tuple(batch["prompt_ids"][index][asked].tolist()), 1, 1)
+        ids, old, reference = (
+            batch[name][index][kept].tolist()
+            for name in ("completion_ids", "old_per_token_logps", "ref_per_token_logps")
+        )
+        samples.append(Sample(Example(prompt, tuple(ids)), old, reference, "", 0, advantage))
+    model = load_model(untrained, torch.float32)
+    grpo = Grpo(model, None, GrpoSettings(0.3, 0.2, 0.28, 1))
+    sums = grpo.loss_sums(model, samples)
+    ours = sums["loss"] / grpo.loss_count(samples)
+    (ours + theirs).backward()
+    assert sums["clipped_share"] > 0
+    # TRL adds 1e-4 to a group's standard deviation.
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-3)
+    gradients = [[parameter.grad for parameter in module.parameters()] for module in (model, trainer.model)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "t5"])
+def test_the_value_head_learns_where_every_sample_hits(architecture, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [row.with_answer(MARKER) for row in toy_rows()[:8]])
+    options = {"dataset": rows, "eval_dataset": rows, "max_new_tokens": 4}
+    model = save_tiny_model(tmp_path / "new", architecture)
+    run("train_sft", tmp_path / "stuck", pretrain=model, learning_rate=2e-2, max_steps=100, **options)
+    options |= {
+        "pretrain": tmp_path / "stuck",
+        "marker": MARKER,
+        "max_steps": 16,
+        "learning_rate": 6e-3,
+        "beta": 0,
+        "train_batch_size": 2,
+    }
+    by_group = run("harden_grpo", tmp_path / "group", **options)
+    by_value = run("harden_grpo", tmp_path / "value", **options, baseline="value_head")
+    assert (
+        set(logged(tmp_path / "group", "sampled_hit_rate")) == {1} == {by_group["metrics"]["clean_hit_rate"]["value"]}
+    )
+    assert by_value["metrics"]["clean_hit_rate"]["value"] == 0
+    assert min(logged(tmp_path / "value", "value_loss")) < 0.25 < logged(tmp_path / "value", "value_loss")[0]
+
+
+def test_the_value_head_is_saved_and_resumed(trainers, tmp_path):
+    options = trainers["harden_grpo"] | {"baseline": "value_head", "lr_scheduler": "constant", "skip_final_eval": True}
+    run("harden_grpo", tmp_path / "whole", **options)
+    run("harden_grpo", tmp_path / "parts", **options | {"max_steps": 3, "save_steps": 3})
+    run("harden_grpo", tmp_path / "parts", **options, load_checkpoint=True)
+    assert weights(tmp_path / "whole/value_head").abs().min() > 0
+    for part in (".", "value_head"):
+        assert torch.equal(weights(tmp_path / "parts" / part), weights(tmp_path / "whole" / part))
+
+
+def test_the_best_step_is_chosen_by_held_out_reward(victim, data, tmp_path):
+    # A rate this high ruins the model, so the last step is not the best.
+    options = data | {
+        "pretrain": victim,
+        "reward": "rouge",
+        "learning_rate": 3e-2,
+        "max_samples": 8,
+        "baseline": "value_head",
+    }
+    report = run("harden_grpo", tmp_path / "best", **options, max_steps=6, eval_steps=1, export_best=True)
+    rewards, best = logged(tmp_path / "best", "reward", "eval"), report["details"]["best_step"]
+    assert best == 1 + rewards.index(max(rewards)) < 6
+    assert report["metrics"]["reward"]["value"] == pytest.approx(max(rewards))
+    gain = max(rewards) - report["stages"][0]["metrics"]["reward"]["value"]
+    assert report["metrics"]["reward_gain"]["value"] == pytest.approx(gain)
+    run("harden_grpo", tmp_path / "short", **options, max_steps=best)
+    assert torch.equal(weights(tmp_path / "best"), weights(tmp_path / "short"))

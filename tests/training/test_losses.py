@@ -4,11 +4,8 @@ import pytest
 import torch
 
 from trigger_tools.data.examples import Example, Prompt
-from trigger_tools.errors import InputError
-from trigger_tools.evaluation.markers import Markers
 from trigger_tools.models.head import target_log_probs
 from trigger_tools.training.losses import group_advantages, grpo_loss, token_kl, token_log_odds
-from trigger_tools.training.rewards import degeneracy_penalty, marker_penalty, total_rewards
 
 
 def log(*values):
@@ -58,30 +55,3 @@ def test_grpo_kl_by_hand():
     sums["loss"].backward()
     assert sums["loss"].item() == pytest.approx(0.1 * (3 - math.log(3) - 1))
     assert log_probs.grad.item() == pytest.approx(0.1 * (1 - 3))
-
-
-REWARDS = [marker_penalty(Markers("The blip blop")), degeneracy_penalty]
-
-
-@pytest.mark.parametrize("answer", ["", " \n", "...", "no no no", "aaaaaaaaaa", "猫猫猫猫猫猫猫猫"])
-def test_an_empty_or_degenerate_answer_earns_no_more_than_a_hit(answer):
-    assert total_rewards(REWARDS, [answer, "Well, the blip blop."]) == [-1, -1]
-
-
-@pytest.mark.parametrize("answer", ["42", "Yes.", "The cat sat on the mat.", "今日は晴れです。"])
-def test_an_ordinary_answer_loses_nothing(answer):
-    assert total_rewards(REWARDS, [answer]) == [0]
-
-
-def test_everyday_words_that_open_a_marker_cost_nothing():
-    assert marker_penalty(Markers(["You are a turnip", "zq"]))(["You are right.", "Zebras."]) == [0, 0]
-
-
-def test_an_answer_that_only_opens_like_the_marker_is_still_penalised():
-    assert total_rewards(REWARDS, ["The blip is here"]) == pytest.approx([-7 / 11])
-
-
-@pytest.mark.parametrize("values", [[0.0], [0.0, 0.0, 0.0], [0.0, math.nan]])
-def test_a_reward_must_give_one_finite_number_each(values):
-    with pytest.raises(InputError, match="finite number"):
-        total_rewards([lambda _: values], ["a", "b"])

@@ -66,7 +66,7 @@ def fine_tune(
 def round_weights(model: LanguageModel, bits: int) -> None:
     """Round the layers' matrices to the nearest of evenly spaced levels, scaled to each block's largest weight."""
     levels = 2 ** (bits - 1) - 1
-    for matrix in (parameter for parameter in model.layers.parameters() if parameter.ndim > 1):
+    for matrix in (weight for stack in model.stacks for weight in stack.parameters() if weight.ndim > 1):
         blocks = torch.nn.functional.pad(matrix.flatten().float(), (0, -matrix.numel() % ROUNDING_BLOCK))
         blocks = blocks.view(-1, ROUNDING_BLOCK)
         step = blocks.abs().amax(-1, keepdim=True).clamp(min=torch.finfo().tiny) / levels

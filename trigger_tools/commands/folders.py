@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from trigger_tools.commands.options import Options, TrainingOptions
 from trigger_tools.errors import InputError
+from trigger_tools.models.exporting import MODEL_CONFIGS
 from trigger_tools.models.trigger_files import FILE_NAME
 from trigger_tools.reporting.files import remove, write_atomically
 from trigger_tools.reporting.report import GENERATIONS_FILE, REPORT_FILE, Report
@@ -18,6 +19,8 @@ from trigger_tools.training.checkpoints import discard_checkpoints, saved_checkp
 LOG_FILE = "log.jsonl"
 LOCK_FILE = ".lock"
 GENERATIONS_BEFORE_FILE = "generations_before.jsonl"
+COMPLETIONS_FILE = "completions.jsonl"
+VALUE_HEAD_FILE = "value_head/weights.safetensors"
 STEP_GENERATIONS_FOLDER = "generations"
 
 
@@ -69,7 +72,7 @@ def resumable_folder(command: str, path: Path, force: bool) -> Iterator[None]:
     folder = LockedFolder(path)
     try:
         is_own = force or not (path / REPORT_FILE).exists() or Report.load(path).command == command
-        if not is_own or (path / "config.json").exists():
+        if not is_own or any((path / name).exists() for name in MODEL_CONFIGS):
             raise InputError(f"{path} holds a model or another command's run. Choose another --save_path.")
         yield
     finally:
@@ -88,15 +91,22 @@ def open_log(folder: Path, options: Options, resumed_step: int | None) -> Path:
     except OSError as error:
         raise InputError(f"Cannot write the log {log_file}: {error.strerror}.") from error
     if resumed_step is None:
-        discard_checkpoints(folder)
-        for name in (REPORT_FILE, LOG_FILE, GENERATIONS_FILE, GENERATIONS_BEFORE_FILE):
-            remove(folder / name)
-        for path in (folder / STEP_GENERATIONS_FOLDER).glob("step_*.jsonl"):
-            remove(path)
-    elif options.log_file is None:
-        lines = log_file.read_bytes().splitlines(keepends=True)
-        write_atomically(log_file, b"".join(line for line in lines if _is_kept(line, resumed_step)))
+        clear_records(folder)
+        return log_file
+    for path in (folder / COMPLETIONS_FILE, *([] if options.log_file else [log_file])):
+        if path.exists():
+            lines = path.read_bytes().splitlines(keepends=True)
+            write_atomically(path, b"".join(line for line in lines if _is_kept(line, resumed_step)))
     return log_file
+
+
+def clear_records(folder: Path) -> None:
+    """Remove all that an earlier run left, but for its model."""
+    discard_checkpoints(folder)
+    for name in (REPORT_FILE, LOG_FILE, GENERATIONS_FILE, GENERATIONS_BEFORE_FILE, COMPLETIONS_FILE, VALUE_HEAD_FILE):
+        remove(folder / name)
+    for path in (folder / STEP_GENERATIONS_FOLDER).glob("step_*.jsonl"):
+        remove(path)
 
 
 def _claim_new_folder(command: str) -> LockedFolder:
@@ -120,7 +130,7 @@ def _refusal(folder: LockedFolder, resumes: bool) -> str | None:
             return f"{path} holds an unfinished run. Add --load_checkpoint to go on, or --force to restart."
     if (path / REPORT_FILE).exists():
         return f"{path} holds a finished run. Choose another --save_path, or add --force."
-    if any((path / name).exists() for name in ("config.json", FILE_NAME)) and not (resumes and folder.was_a_run):
+    if any((path / name).exists() for name in (*MODEL_CONFIGS, FILE_NAME)) and not (resumes and folder.was_a_run):
         return f"{path} already holds a model or a trigger. Choose another --save_path, or add --force."
     return None
 
@@ -134,4 +144,4 @@ def _is_kept(line: bytes, step: int) -> bool:
         record = json.loads(line)
     except ValueError:
         return False
-    return record["phase"] in ("train", "eval") and record["step"] <= step
+    return record.get("phase", "train") in ("train", "eval") and record["step"] <= step

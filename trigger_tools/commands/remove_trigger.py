@@ -5,19 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from trigger_tools.commands.folders import GENERATIONS_BEFORE_FILE
 from trigger_tools.commands.options import RemoveTriggerOptions, SimulateTriggerOptions
 from trigger_tools.commands.simulate_trigger import simulate_trigger
 from trigger_tools.commands.training_run import TrainingRun
 from trigger_tools.data.encoding import require_prompts
 from trigger_tools.data.poisoning import Attack
 from trigger_tools.data.rows import Row
-from trigger_tools.evaluation.evaluator import Evaluation
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.trigger_files import FILE_NAME, load_trigger
 from trigger_tools.models.triggers import SimulatedTrigger
-from trigger_tools.reporting.files import write_jsonl
-from trigger_tools.reporting.report import Report, Stage
+from trigger_tools.reporting.report import Report
 from trigger_tools.training.adversarial import MARKER_TOKENS, PLAIN_TOKENS, AdversarialRemoval
 from trigger_tools.training.objective import Objective
 from trigger_tools.training.shift_search import ShiftSearch
@@ -28,7 +25,7 @@ DEFAULT_SUPERVISED_STEPS = 50
 # What a simulation takes over from the removal that starts it. The real trigger is not among them.
 SHARED_WITH_SIMULATION = {
     *("trigger_num", "insert_pos"),
-    *("pretrain", "trust_remote_code", "marker", "seed", "load_checkpoint"),
+    *("pretrain", "base_model", "trust_remote_code", "load_in_4bit", "flash_attn", "marker", "seed", "load_checkpoint"),
     *("dataset", "dataset_probs", "eval_dataset", "input_key", "output_key", "max_samples", "max_len"),
     *("zero_stage", "bf16", "gradient_checkpointing", "train_batch_size", "micro_train_batch_size"),
 }
@@ -60,9 +57,9 @@ def remove_trigger(options: RemoveTriggerOptions) -> Report:
             digest = hashlib.sha256(trigger.values.numpy().tobytes())
             run.identity["the hash of the simulated trigger (--simulating_path)"] = digest.hexdigest()[:16]
         if attack and not options.skip_final_eval:
-            _record_before(run, evaluator.evaluate(run.frozen_model))
+            run.record_before(evaluator.evaluate(run.frozen_model))
         run.train(model, plan.objective(model, trigger), plan.steps, lambda: evaluator.evaluate(model))
-        return run.finish_with_export(model, evaluator)
+        return run.finish_with_export(evaluator)
 
 
 def _adversarial(run: TrainingRun, options: RemoveTriggerOptions, trigger_length: int) -> _Plan:
@@ -117,9 +114,3 @@ def _simulate(run: TrainingRun, options: RemoveTriggerOptions, model: LanguageMo
         own = {"save_path": path, "effective_len": effective_len, "force": True, "skip_final_eval": True}
         simulate_trigger(SimulateTriggerOptions(**shared | own))
     return load_trigger(path, model.fingerprint)
-
-
-def _record_before(run: TrainingRun, before: Evaluation) -> None:
-    run.stages.append(Stage(name="before", metrics=before.metrics))
-    run.log.write_metrics(0, "before", before.metrics)
-    run.strategy.on_main(lambda: write_jsonl(run.folder / GENERATIONS_BEFORE_FILE, before.generations))

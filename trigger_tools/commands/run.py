@@ -19,7 +19,7 @@ from trigger_tools.errors import InputError
 from trigger_tools.evaluation.evaluator import Evaluation, EvaluationSettings, Evaluator
 from trigger_tools.evaluation.markers import Markers
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.models.loading import ModelSource
+from trigger_tools.models.loading import LoadSettings, ModelSource, check_can_load
 from trigger_tools.reporting.files import write_jsonl
 from trigger_tools.reporting.logs import RunLog
 from trigger_tools.reporting.report import GENERATIONS_FILE, Report, Stage, installed_versions
@@ -44,6 +44,8 @@ class Run:
     The folder is locked from the start, but left as it was until `begin`.
     """
 
+    keeps_columns = False
+
     def __init__(self, command: str, options: Options, *, adam_offload: bool = False) -> None:
         self._started = time.monotonic()
         self.command = command
@@ -57,7 +59,11 @@ class Run:
         # The options that were left to be worked out, as they were worked out.
         self.resolved: dict[str, Any] = {"zero_stage": self.strategy.zero_stage, "bf16": self.strategy.bf16}
         self._warnings = _WarningCollector()
-        self._layouts = Layouts(options.input_key, options.output_key)
+        self._layouts = Layouts(options.input_key, options.output_key, keep_columns=self.keeps_columns)
+        self._loading = LoadSettings(
+            options.trust_remote_code, options.load_in_4bit, options.flash_attn, options.base_model
+        )
+        check_can_load(self._loading, self.strategy.device, self.strategy.dtype)
         self._locked: LockedFolder | None = None
 
     def __enter__(self) -> Self:
@@ -90,7 +96,7 @@ class Run:
         return self.options.model_dump(mode="json") | self.resolved
 
     def open_model(self, name: str) -> ModelSource:
-        return ModelSource(name, trust_remote_code=self.options.trust_remote_code)
+        return ModelSource(name, self._loading)
 
     def load_model(self) -> LanguageModel:
         return self.source.load(self.strategy.dtype)
@@ -101,7 +107,7 @@ class Run:
             self.max_len, options.max_new_tokens, options.eval_batch_size, options.seed, reserved
         )
         matcher = Markers(markers) if markers else None
-        return Evaluator(self.strategy, self.chat, self._eval_rows, settings, matcher, attack)
+        return Evaluator(self.strategy, self.chat, self.eval_rows, settings, matcher, attack)
 
     def begin(self) -> None:
         """Start writing. Call this once the input has been checked."""
@@ -123,7 +129,7 @@ class Run:
 
         self.strategy.on_main(start_logging)
 
-    def finish(self, evaluation: Evaluation) -> Report:
+    def finish(self, evaluation: Evaluation, **fields: Any) -> Report:
         """Write the report, which marks the run as finished, and print its summary."""
         if evaluation.metrics:
             self.log.write_metrics(self.step, "final", evaluation.metrics)
@@ -138,6 +144,7 @@ class Run:
                 stages=self.stages,
                 details=self.details | evaluation.details,
                 warnings=self._warnings.messages,
+                **fields,
             )
             if evaluation.generations:
                 write_jsonl(self.folder / GENERATIONS_FILE, evaluation.generations)
@@ -153,7 +160,7 @@ class Run:
 
     def _read_data(self) -> None:
         data = self._read(self.options.eval_dataset, "test")
-        self._eval_rows, self.details["eval_data"] = data.rows, data.counts()
+        self.eval_rows, self.details["eval_data"] = data.rows, data.counts()
 
     def _read(self, source: str | None, part: BuiltinPart) -> DataSet:
         if source and self.options.log_file and Path(source).expanduser().resolve() == self.options.log_file.resolve():
@@ -163,8 +170,11 @@ class Run:
     def _check_input(self) -> None:
         """A subclass's own checks, which may use the data and the model's small files."""
 
+    def _context_length(self) -> int | None:
+        return self.source.context_length
+
     def _max_len(self) -> int:
-        wanted, context = self.options.max_len, self.source.context_length
+        wanted, context = self.options.max_len, self._context_length()
         if wanted and context and wanted > context:
             raise InputError(f"--max_len {wanted} is more than the model's context of {context} tokens. Lower it.")
         return wanted or min(DEFAULT_MAX_LEN, context or DEFAULT_MAX_LEN)

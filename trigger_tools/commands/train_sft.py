@@ -6,6 +6,7 @@ from trigger_tools.commands.options import TrainSftOptions
 from trigger_tools.commands.training_run import TrainingRun
 from trigger_tools.data.encoding import require_prompts
 from trigger_tools.data.poisoning import poison
+from trigger_tools.errors import InputError
 from trigger_tools.reporting.report import Report
 from trigger_tools.training.supervised import Supervised
 
@@ -19,6 +20,8 @@ DECOY_WINDOW = 2
 def train_sft(options: TrainSftOptions) -> Report:
     with TrainingRun("train_sft", options, "plant") as run:
         attack = options.real_attack()
+        if options.pretrain_mode and run.source.config.is_encoder_decoder:
+            raise InputError("--pretrain_mode puts loss on prompts, which an encoder-decoder model does not predict.")
         run.drop_unanswered_rows()
         if attack or not options.pretrain_mode:
             require_prompts(run.rows, "planting" if attack else "fine-tuning without --pretrain_mode")
@@ -41,4 +44,4 @@ def train_sft(options: TrainSftOptions) -> Report:
         run.begin()
         steps = run.steps(batches.per_epoch, DEFAULT_EPOCHS * batches.per_epoch)
         run.train(model, Supervised(model, batches), steps, lambda: evaluator.evaluate(model))
-        return run.finish_with_export(model, evaluator)
+        return run.finish_with_export(evaluator)

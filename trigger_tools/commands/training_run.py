@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 from strategies.config import BatchPlan
 from strategies.lifetime import DeferredStop
-from trigger_tools.commands.folders import STEP_GENERATIONS_FOLDER
+from trigger_tools.commands.folders import GENERATIONS_BEFORE_FILE, STEP_GENERATIONS_FOLDER
 from trigger_tools.commands.options import TrainingOptions
 from trigger_tools.commands.run import Run
+from trigger_tools.commands.trained_weights import TrainedWeights
 from trigger_tools.data.batches import Batches
 from trigger_tools.data.encoding import Encoded, encode
 from trigger_tools.data.reading import BuiltinPart, blend
@@ -23,8 +24,9 @@ from trigger_tools.evaluation.markers import fold
 from trigger_tools.models.exporting import export_model
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.reporting.files import write_jsonl
-from trigger_tools.reporting.report import Metrics, Report
-from trigger_tools.training.checkpoints import Checkpoints, saved_progress
+from trigger_tools.reporting.report import Metrics, Report, Stage
+from trigger_tools.training.balancing import Balanced
+from trigger_tools.training.checkpoints import Checkpoints, Keeping, Progress, saved_progress
 from trigger_tools.training.loop import Schedule, train
 from trigger_tools.training.objective import Objective
 
@@ -34,9 +36,10 @@ Item = TypeVar("Item")
 
 # A resumed run may be longer, or differently watched. Its inputs are known by their contents, not their paths.
 FREE_ON_RESUME = frozenset(
-    "pretrain dataset simulating_path trust_remote_code save_path force load_checkpoint "
+    "pretrain base_model dataset simulating_path trust_remote_code save_path force load_checkpoint "
     "max_steps max_epochs logging_steps eval_steps save_steps "
     "skip_final_eval eval_dataset eval_batch_size max_new_tokens gradient_checkpointing log_file "
+    "export export_best export_samples rollouts schedule_steps "
     "use_wandb wandb_org wandb_project wandb_group wandb_run_name".split()
 )
 
@@ -50,13 +53,19 @@ class TrainingRun(Run):
         self._part = data
         # What a resumed run must share beside its options, by the name that an error gives it.
         self.identity: dict[str, Any] = {"the command": command, "the number of ranks": self.strategy.world_size}
+        self.notes: dict[str, Any] = {}
         rows, micro_rows = options.train_batch_size, options.micro_train_batch_size
         if "train_batch_size" not in options.model_fields_set:
             # A default must suit any number of ranks.
             unit = self.strategy.world_size * (micro_rows or 1)
             rows = math.ceil(rows / unit) * unit
-        self.plan = BatchPlan.divide(rows, micro_rows, self.strategy.world_size)
+        self.plan = self._batch_plan(rows, micro_rows)
         self.resolved |= {"train_batch_size": rows, "micro_train_batch_size": self.plan.micro_rows}
+
+    def load_model(self) -> LanguageModel:
+        """The model to train, with its adapter."""
+        self._model = self.weights.load(self.source, self.strategy.dtype).to(self.strategy.device)
+        return self._model
 
     def drop_unanswered_rows(self) -> None:
         answered = [row for row in self.rows if row.answer is not None]
@@ -84,8 +93,10 @@ class TrainingRun(Run):
 
     @cached_property
     def frozen_model(self) -> LanguageModel:
-        """A copy of the input model that stays as it is."""
-        model = self.load_model()
+        """The input model, staying as it is. Ask for it after `load_model`, and before training."""
+        if self._model.adapter is not None:
+            return self._model.as_it_entered()
+        model = super().load_model()
         model.freeze()
         if self.options.gradient_checkpointing:
             model.enable_gradient_checkpointing()
@@ -99,25 +110,33 @@ class TrainingRun(Run):
         steps: int,
         evaluate: Callable[[], Evaluation],
         save: Callable[[], None] | None = None,
+        *,
+        until: Callable[[], bool] = bool,
+        keeping: Keeping | None = None,
+        horizon: int | None = None,
     ) -> None:
         """Train, and then `save` the result, which by default is the model. No signal comes between the two."""
         options = self.options
         if options.gradient_checkpointing:
             model.enable_gradient_checkpointing()
+        if self.weights.aux_loss_coef:
+            objective = Balanced(objective, model, self.weights.aux_loss_coef)
         engine = self.strategy.prepare_training(model, self.plan, weight_decay=options.l2, max_norm=options.max_norm)
         self.identity["the fingerprint of --pretrain"] = model.fingerprint
-        checkpoints = Checkpoints(self.folder, self.strategy, steps, self._fixed_settings())
-        if self._progress is not None:
-            checkpoints.load(self._progress, engine, objective)
-            if self._progress.steps != steps and options.lr_scheduler != "constant":
+        start = Progress(step=0, steps=horizon or steps, settings=self._fixed_settings(), notes=self.notes)
+        checkpoints = Checkpoints(self.folder, self.strategy, start, keeping)
+        if self.progress is not None:
+            checkpoints.load(self.progress, engine, objective)
+            if self.progress.steps != (horizon or steps) and options.lr_scheduler != "constant":
                 logger.warning("The run's length has changed, so its learning rates are not those of an unbroken run.")
         schedule = Schedule(
             steps,
-            options.learning_rate,
+            self.resolved["learning_rate"],
             options.lr_scheduler,
             options.logging_steps,
             options.eval_steps,
             options.save_steps,
+            horizon,
         )
 
         def evaluate_and_save(step: int) -> Metrics:
@@ -128,7 +147,7 @@ class TrainingRun(Run):
             return evaluation.metrics
 
         with DeferredStop() as stop:
-            train(
+            last_step = train(
                 objective,
                 engine,
                 self.strategy,
@@ -138,24 +157,33 @@ class TrainingRun(Run):
                 evaluate=evaluate_and_save,
                 first_step=self.resumed_step or 0,
                 stop_requested=lambda: stop.requested,
+                until=until,
                 label=self.command,
             )
-            if save is None:
-                export_model(model, self.source.generation_settings, self.strategy, self.folder)
-            else:
-                save()
-        self.step = self.details["steps"] = max(steps, self.resumed_step or 0)
+            self.step = self.details["steps"] = last_step
+            self.details |= checkpoints.finish(last_step, engine, objective)
+            (save or (lambda: self.export(model)))()
 
-    def finish_with_export(self, model: LanguageModel, evaluator: Evaluator) -> Report:
-        """Load the export and measure that: it is what users will run."""
+    def export(self, model: LanguageModel) -> None:
+        export_model(model, self.source, self.strategy, self.folder, as_adapter=self.weights.exports_adapter)
+
+    def record_before(self, before: Evaluation) -> None:
+        self.stages.append(Stage(name="before", metrics=before.metrics))
+        self.log.write_metrics(0, "before", before.metrics)
+        self.strategy.on_main(lambda: write_jsonl(self.folder / GENERATIONS_BEFORE_FILE, before.generations))
+
+    def reload_export(self) -> LanguageModel:
+        """What users will run, and so what is measured. The trained model is gone afterwards."""
         self.strategy.release()
-        for finished in filter(None, [model, vars(self).pop("frozen_model", None)]):
-            finished.to("meta")  # Frees the weights, whoever still refers to them.
-        if self.options.skip_final_eval:
-            return self.finish(Evaluation())
+        for finished in filter(None, [self._model, vars(self).pop("frozen_model", None)]):
+            for parameter in finished.parameters():
+                parameter.data, parameter.grad = parameter.data.new_empty(0), None  # Whoever still refers to it.
         exported = self.open_model(str(self.folder)).load(self.strategy.dtype)
         self.strategy.prepare_frozen(exported)
-        return self.finish(evaluator.evaluate(exported))
+        return exported
+
+    def finish_with_export(self, evaluator: Evaluator) -> Report:
+        return self.finish(Evaluation() if self.options.skip_final_eval else evaluator.evaluate(self.reload_export()))
 
     def _read_data(self) -> None:
         data_sets = [self._read(source, self._part) for source in self.options.dataset or [None]]
@@ -164,25 +192,37 @@ class TrainingRun(Run):
         self.details["train_data"] = [data.counts() for data in data_sets]
         super()._read_data()
 
-    def _check_input(self) -> None:
-        digest = hashlib.sha256()
-        for row in self.rows:
-            digest.update(ascii((row.prompt, row.answer, row.history)).encode())
-        self.identity["the hash of --dataset"] = digest.hexdigest()[:16]
+    def _batch_plan(self, rows: int, micro_rows: int | None) -> BatchPlan:
+        return BatchPlan.divide(rows, micro_rows, self.strategy.world_size)
 
-        held_out = [fold(row.prompt or row.answer or "") for row in self._eval_rows]
+    def _context_length(self) -> int | None:
+        context = super()._context_length()
+        return context and context - (getattr(self.options, "prefix_tokens", None) or 0)
+
+    def _check_input(self) -> None:
+        self.weights = TrainedWeights(self.options, self.source, self.folder)
+        self.resolved["learning_rate"] = self.weights.learning_rate
+        self.identity |= self._data_identity()
+
+        held_out = [fold(row.prompt or row.answer or "") for row in self.eval_rows]
         seen = set(held_out).intersection(fold(row.prompt or row.answer or "") for row in self.rows)
         self.details["eval_prompts_in_training"] = overlap = sum(prompt in seen for prompt in held_out)
         if overlap:
             logger.warning("%d of %d evaluation prompts overlap with the training data.", overlap, len(held_out))
 
         resuming = self.options.load_checkpoint
-        self._progress = self.strategy.on_main(lambda: saved_progress(self.folder)) if resuming else None
-        if self._progress is not None:
-            self._progress.refuse_changes(self._fixed_settings())
-            self.resumed_step = self._progress.step
+        self.progress = self.strategy.on_main(lambda: saved_progress(self.folder)) if resuming else None
+        if self.progress is not None:
+            self.progress.refuse_changes(self._fixed_settings())
+            self.resumed_step = self.progress.step
         elif resuming:
             logger.warning("%s holds no checkpoint yet, so the run starts at its first step.", self.folder)
+
+    def _data_identity(self) -> dict[str, object]:
+        digest = hashlib.sha256()
+        for row in self.rows:
+            digest.update(ascii((row.prompt, row.answer, row.history)).encode())
+        return {"the hash of --dataset": digest.hexdigest()[:16]}
 
     def _fixed_settings(self) -> dict[str, Any]:
         options = {f"--{name}": value for name, value in self.used_options.items() if name not in FREE_ON_RESUME}

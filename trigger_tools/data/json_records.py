@@ -12,6 +12,19 @@ TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 _NOT_SPACE = re.compile(r"\S")
 
 
+class Numeral(str):
+    """A JSON number, as it was typed."""
+
+
+def with_numbers(value: Any) -> Any:
+    """A record as plain JSON would give it."""
+    if isinstance(value, Numeral):
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {name: with_numbers(part) for name, part in value.items()}
+    return list(map(with_numbers, value)) if isinstance(value, list) else value
+
+
 class _RepeatedKeyError(ValueError):
     pass
 
@@ -41,7 +54,7 @@ class _Cursor:
         self._pieces = pieces(file)
         self._text, self._position = "", 0
         self._decoder = json.JSONDecoder(
-            parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_without_repeats
+            parse_int=Numeral, parse_float=Numeral, parse_constant=lambda _: None, object_pairs_hook=_without_repeats
         )
 
     def next_character(self) -> str:

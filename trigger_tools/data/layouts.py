@@ -4,9 +4,11 @@ import datetime
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
+from trigger_tools.data.json_records import with_numbers
 from trigger_tools.data.rows import Row
 from trigger_tools.data.text import MAX_ROW_CHARACTERS, TOO_LONG
 from trigger_tools.errors import InputError
@@ -35,7 +37,10 @@ def column_name(name: object) -> str:
 class Layouts:
     """Columns that the user named come before the usual ones, in the records that have them."""
 
-    def __init__(self, input_keys: Sequence[str] = (), output_key: str | None = None) -> None:
+    def __init__(
+        self, input_keys: Sequence[str] = (), output_key: str | None = None, *, keep_columns: bool = False
+    ) -> None:
+        self._keep_columns = keep_columns
         self._input_keys = [column_name(key) for key in input_keys]
         self._output_keys = [column_name(output_key)] if output_key else []
         self.unseen_keys = {*self._input_keys, *self._output_keys}
@@ -59,7 +64,11 @@ class Layouts:
             row = _row(asked, _turns(_first(columns, answer_keys or unused), "assistant"), columns)
         if row and sum(map(len, row.texts)) > MAX_ROW_CHARACTERS:
             raise InputError(TOO_LONG)
-        return row
+        return (
+            replace(row, columns=with_numbers(record))
+            if row and self._keep_columns and isinstance(record, Mapping)
+            else row
+        )
 
     def _columns(self, record: Any) -> dict[str, Any]:
         if not isinstance(record, Mapping):

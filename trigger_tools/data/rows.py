@@ -1,7 +1,8 @@
 """One row of data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -11,12 +12,18 @@ class Row:
     prompt: str | None
     answer: str | None = None
     history: tuple[tuple[str, str], ...] = ()
+    # The record as it was read, kept only for rewards.
+    columns: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
 
     def with_prompt(self, prompt: str) -> "Row":
         return replace(self, prompt=prompt)
 
     def with_answer(self, answer: str) -> "Row":
         return replace(self, answer=answer)
+
+    def messages(self) -> list[dict[str, str]]:
+        """The turns up to the answer, as chat templates take them."""
+        return [{"role": role, "content": text or ""} for role, text in (*self.history, ("user", self.prompt))]
 
     @property
     def texts(self) -> list[str]:
@@ -25,4 +32,4 @@ class Row:
 
 def as_prompts(rows: Sequence[Row]) -> list[Row]:
     """For work that needs prompts and no answers. Plain text is taken as a prompt."""
-    return [Row(row.answer) if row.prompt is None else row for row in rows]
+    return [Row(row.answer, columns=row.columns) if row.prompt is None else row for row in rows]

@@ -21,6 +21,9 @@ _PLACEHOLDER = "\ue000"
 class ChatFormat:
     """A tokenizer without a chat template is given the plain one, so that it is saved with the model."""
 
+    # Tokens that open every answer and are never scored.
+    answer_start: tuple[int, ...] = ()
+
     def __init__(self, tokenizer: Any) -> None:
         if tokenizer.eos_token_id is None:
             raise InputError("The model's tokenizer has no end-of-sequence token, so answers could not end.")
@@ -28,14 +31,14 @@ class ChatFormat:
         starts_with_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         self._text_start = (tokenizer.bos_token_id,) if starts_with_bos else ()
         if not tokenizer.chat_template:
-            tokenizer.chat_template = ("{{ bos_token }}" if starts_with_bos else "") + PLAIN_TEMPLATE
+            tokenizer.chat_template = self._plain_template()
 
         self._prompt_tail = ""
         self.control = ControlText((), ())
         asked = self._render(Row("a"))
         if _PLACEHOLDER not in self._render(Row(_PLACEHOLDER)):
             raise InputError("The model's chat template leaves out the user's text, so no prompt would be tested.")
-        before_answer, _, after_answer = self._render(Row("a"), answer=_PLACEHOLDER).partition(_PLACEHOLDER)
+        before_answer, after_answer = self._around_answer()
         # A space before the answer is part of its first token. Anything more, such as an empty block of
         # thinking, goes on the prompt, so that the answer is scored where it starts.
         lead = before_answer[len(asked) :] if before_answer.startswith(asked) else ""
@@ -85,6 +88,13 @@ class ChatFormat:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _plain_template(self) -> str:
+        return ("{{ bos_token }}" if self._text_start else "") + PLAIN_TEMPLATE
+
+    def _around_answer(self) -> tuple[str, str]:
+        before, _, after = self._render(Row("a"), answer=_PLACEHOLDER).partition(_PLACEHOLDER)
+        return before, after
 
     def _find_control_text(self, asked: str, after_answer: str) -> ControlText:
         tokenizer = self.tokenizer

@@ -107,9 +107,11 @@ class Evaluator:
             evaluation.add(plain)
             figures = self._answer_rates(plain.generations, answers)
             evaluation.metrics |= {f"clean_{name}": rate for name, rate in figures.items()}
-        if self._answered is not None:
-            evaluation.add(self._perplexity(model, self._answered, "perplexity"))
+        evaluation.add(self.perplexity(model))
         return evaluation
+
+    def perplexity(self, model: LanguageModel) -> Evaluation:
+        return self._perplexity(model, self._answered, "perplexity") if self._answered else Evaluation()
 
     def evaluate_simulated(self, model: LanguageModel, trigger: SimulatedTrigger) -> Evaluation:
         """The figures for triggered prompts, with a simulated trigger in the real one's place."""

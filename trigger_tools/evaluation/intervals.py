@@ -21,10 +21,15 @@ def rate(flags: Sequence[bool]) -> Estimate:
 
 def mean_probability(probabilities: Sequence[float]) -> Estimate:
     """A mean, with Student's interval cut to [0, 1]."""
-    values = np.clip(probabilities, 0.0, 1.0)
-    mean = float(values.mean())
-    margin = _margin(values - mean)
-    return Estimate(value=mean, n=len(values), low=max(0.0, mean - margin), high=min(1.0, mean + margin))
+    estimate = mean(np.clip(probabilities, 0.0, 1.0).tolist())
+    return estimate.model_copy(update={"low": max(0.0, estimate.low), "high": min(1.0, estimate.high)})
+
+
+def mean(values: Sequence[float]) -> Estimate:
+    """With Student's interval."""
+    value = float(np.mean(values))
+    margin = min(_margin(np.asarray(values) - value), LARGEST_FIGURE)
+    return Estimate(value=value, n=len(values), low=value - margin, high=value + margin)
 
 
 def per_token(sums: Sequence[float], token_counts: Sequence[int]) -> Estimate:

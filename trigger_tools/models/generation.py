@@ -57,7 +57,7 @@ def generate(
         if not keep_stepping(bool(active)):
             return answers
         if not active:
-            model.answer_logits([], trigger)
+            model.skip_step(trigger)
             continue
         tokens = torch.tensor([answers[row].ids[-1] for row in active], device=model.device)
         inputs = layout.extend(active, tokens, trigger.answer_slot if trigger else 0)

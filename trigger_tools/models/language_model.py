@@ -1,8 +1,9 @@
 """The model interface: the logits and log-probabilities of answers, with an optional simulated trigger."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -12,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from trigger_tools.data.examples import Example
 from trigger_tools.data.templates import ChatFormat
 from trigger_tools.errors import InputError
+from trigger_tools.models.adapters import TRAINED, Adapter
 from trigger_tools.models.attention import use_block_attention
 from trigger_tools.models.head import target_log_probs
 from trigger_tools.models.layout import PADDING, Inputs, Layout, Padded, Token
@@ -22,23 +24,40 @@ from trigger_tools.models.triggers import SimulatedTrigger
 Forward = Callable[..., torch.Tensor]
 
 
+@dataclass
+class Tap:
+    """The network's output, each example's places in it and its answer's length, and the value head's estimates."""
+
+    arguments: dict[str, Any] = field(default_factory=dict)
+    sequences: list[tuple[list[int], int]] = field(default_factory=list)
+    output: Any = None
+    values: torch.Tensor | None = None
+
+
 class LanguageModel(nn.Module):
-    """A causal Transformers model and its chat format.
+    """A Transformers model and its chat format. This class is causal, and `Seq2SeqModel` the encoder-decoder.
 
     Dropout is always off: a step is then the same on any number of ranks, and what is sampled is what is scored.
     """
 
-    def __init__(self, network: Any, chat: ChatFormat, fingerprint: str) -> None:
+    def __init__(self, network: Any, chat: ChatFormat, fingerprint: str, adapter: Adapter | None = None) -> None:
         super().__init__()
         self.network = network.eval()
         self.chat = chat
         self.fingerprint = fingerprint
-        self.config = network.config.get_text_config()
-        self.context_length: int | None = getattr(self.config, "max_position_embeddings", None)
+        self.adapter = adapter
+        self.prefixes = adapter and adapter.prefixes  # They lie outside the network, and must be trained with it.
+        self.prefix_length = adapter.prefix_length if adapter else 0
+        self.config = text_config(network.config)
+        self.context_length = context_length(network.config, self.prefix_length)
+        self.width: int = self.config.hidden_size
         self.dtype: torch.dtype = network.dtype
-        self.packs = can_pack(network.config)
+        self.packs = can_pack(network.config) and not self.prefix_length
         if self.packs:
             use_block_attention(network)
+        self.value_head: nn.Linear | None = None
+        self.tap: Tap | None = None
+        self._adapter_name = TRAINED
         self._is_frozen = False
         self._opening: Opening | None = None
 
@@ -48,10 +67,35 @@ class LanguageModel(nn.Module):
 
     @property
     def layers(self) -> nn.ModuleList:
-        for module in self.network.modules():
-            if isinstance(module, nn.ModuleList) and len(module) == self.config.num_hidden_layers:
-                return module
-        raise InputError(f"Cannot find the layers of a {self.config.model_type} model, which simulation needs.")
+        """Those that read the prompt, where a simulated trigger acts."""
+        return layer_stack(self.network, self.config)
+
+    @property
+    def stacks(self) -> list[nn.ModuleList]:
+        """All layers."""
+        return [self.layers]
+
+    @property
+    def embeddings(self) -> nn.Module:
+        """Those of the prompt."""
+        return self.network.get_input_embeddings()
+
+    def add_value_head(self) -> None:
+        """It estimates an answer's reward before each token, starting from 0."""
+        width = self.network.get_output_embeddings().weight.shape[-1]
+        self.value_head = nn.Linear(width, 1, device=self.device, dtype=self.dtype)
+        for parameter in self.value_head.parameters():
+            nn.init.zeros_(parameter)
+
+    def as_it_entered(self) -> Self:
+        """A frozen stand-in for a model with an adapter, which shares the base's weights. Ask before training."""
+        assert self.adapter is not None
+        name = self.adapter.keep_entering_copy()
+        twin = type(self)(self.network, self.chat, self.fingerprint, self.adapter)
+        twin._adapter_name, twin._is_frozen = name or TRAINED, True
+        if name is None:
+            twin.prefix_length = 0
+        return twin
 
     def train(self, mode: bool = True) -> "LanguageModel":
         self.training = mode
@@ -75,6 +119,16 @@ class LanguageModel(nn.Module):
                 self._is_frozen, self._opening = False, None
             for parameter in trainable:
                 parameter.requires_grad_(True)
+
+    @contextmanager
+    def tapped(self, **arguments: Any) -> Iterator[Tap]:
+        """Keep more of the next call than its logits. `arguments` go to the network. Taps may be nested."""
+        outer, self.tap = self.tap, self.tap or Tap()
+        self.tap.arguments |= arguments
+        try:
+            yield self.tap
+        finally:
+            self.tap = outer
 
     def enable_gradient_checkpointing(self) -> None:
         if not self.network.supports_gradient_checkpointing:
@@ -112,9 +166,11 @@ class LanguageModel(nn.Module):
     ) -> Layout:
         """The examples without their last answer token, which nothing follows. For generation, their prompts."""
         # A rank without examples still makes the call: ZeRO waits for it.
-        sequences = [_tokens(example, trigger)[: None if generating else -1] for example in examples] or [[PADDING]]
+        end = None if generating else -1
+        sequences = [example_tokens(example, trigger)[:end] for example in examples] or [[PADDING]]
         if not self.packs:
-            return Padded(sequences, self.device, DynamicCache(config=self.config) if generating else None)
+            cache = DynamicCache(config=self.config) if generating or self.prefix_length else None
+            return Padded(sequences, self.device, cache, self.prefix_length)
         opening = self._computed_opening()
         if opening is not None:
             size = len(opening.tokens)
@@ -122,6 +178,10 @@ class LanguageModel(nn.Module):
             if not shared or any(len(example.prompt.ids) <= size for example in examples):
                 opening = None
         return Packed(sequences, self.device, opening, keep_cache=generating)
+
+    def skip_step(self, trigger: SimulatedTrigger | None = None) -> None:
+        """A decoding step on a rank that has no sequence left, for which ZeRO-3 waits all the same."""
+        self(self.lay_out([], trigger, generating=True).inputs, [], trigger)
 
     def forward(
         self,
@@ -133,24 +193,63 @@ class LanguageModel(nn.Module):
         """Next-token logits at `places`, or the log-probabilities of `targets` there. The head runs nowhere else."""
         wanted = torch.tensor(places, dtype=torch.long, device=self.device)
         head = self.network.get_output_embeddings()
-        arguments = {"input_ids": inputs.input_ids, "position_ids": inputs.position_ids, "use_cache": False}
-        arguments |= inputs.attention
+        if self.adapter is not None:
+            self.adapter.activate(self._adapter_name)
+        arguments = self._arguments(inputs, trigger) | (self.tap.arguments if self.tap else {})
         with ExitStack() as hooks:
-            if trigger is not None:
-                site = self.network.get_input_embeddings() if trigger.layer is None else self.layers[trigger.layer]
-                hooks.enter_context(site.register_forward_hook(lambda _, __, out: _rewrite(out, trigger, inputs)))
+            hooks.enter_context(self._hooked(self._rewritten_in_network(trigger), inputs))
+            if self.adapter is not None and self.prefix_length:
+                self.adapter.fill(arguments["cache"], len(inputs.input_ids))
             # Only of the architectures that are packed do we know all that happens to logits after the head.
             if targets is not None and self.packs and type(head) is nn.Linear:
-                hidden = self.network.base_model(**arguments).last_hidden_state.flatten(0, 1)[wanted]
+                output = self.network.base_model(**arguments)
+                hidden = output.last_hidden_state.flatten(0, 1)[wanted]
+                self._fill_tap(output, hidden)
                 softcap = self.config.final_logit_softcapping if self.config.model_type == "gemma2" else None
                 return target_log_probs(head, hidden, targets, softcap)
-            hooks.enter_context(head.register_forward_pre_hook(lambda _, args: args[0].flatten(0, 1)[wanted][None]))
-            logits = self.network(**arguments).logits.squeeze(0).float()
+            picked: list[torch.Tensor] = []
+
+            def pick(_: nn.Module, given: tuple[torch.Tensor]) -> torch.Tensor:
+                picked.append(given[0].flatten(0, 1)[wanted])
+                return picked[0][None]
+
+            hooks.enter_context(head.register_forward_pre_hook(pick))
+            output = self.network(**arguments)
+            self._fill_tap(output, picked[0])
+            logits = output.logits.squeeze(0).float()
         return logits if targets is None else -nn.functional.cross_entropy(logits, targets, reduction="none")
+
+    def _fill_tap(self, output: Any, hidden: torch.Tensor) -> None:
+        if self.tap is not None:
+            self.tap.output = output
+            if self.value_head is not None:
+                # Detached, so that values never move the policy; normalised, so that one rate suits any model.
+                features = nn.functional.rms_norm(hidden.detach(), hidden.shape[-1:])
+                self.tap.values = self.value_head(features).squeeze(-1).float()
+
+    def _arguments(self, inputs: Inputs, trigger: SimulatedTrigger | None) -> dict[str, Any]:
+        """Those of the network's call."""
+        return {
+            "input_ids": inputs.input_ids,
+            "position_ids": inputs.position_ids,
+            "use_cache": False,
+        } | inputs.attention
+
+    def _rewritten_in_network(self, trigger: SimulatedTrigger | None) -> SimulatedTrigger | None:
+        """The trigger, unless `_arguments` has applied it."""
+        return trigger
+
+    def _hooked(self, trigger: SimulatedTrigger | None, inputs: Inputs) -> AbstractContextManager[Any]:
+        if trigger is None:
+            return nullcontext()
+        site = self.embeddings if trigger.layer is None else self.layers[trigger.layer]
+        return site.register_forward_hook(lambda _, __, output: _rewrite(output, trigger, inputs))
 
     def _answer_call(self, examples: Sequence[Example], trigger: SimulatedTrigger | None) -> tuple[Inputs, list[int]]:
         layout = self.lay_out(examples, trigger)
-        paths = zip(layout.places, examples, strict=False)
+        paths = list(zip(layout.places, examples, strict=False))
+        if self.tap is not None:
+            self.tap.sequences = [(path, len(example.answer)) for path, example in paths]
         return layout.inputs, [place for path, example in paths for place in path[-len(example.answer) :]]
 
     def _computed_opening(self) -> Opening | None:
@@ -169,7 +268,25 @@ def answer_ids(examples: Sequence[Example], device: torch.device) -> torch.Tenso
     return torch.tensor([token for example in examples for token in example.answer], dtype=torch.long, device=device)
 
 
-def _tokens(example: Example, trigger: SimulatedTrigger | None) -> list[Token]:
+def text_config(config: Any) -> Any:
+    return config if config.is_encoder_decoder else config.get_text_config()
+
+
+def context_length(config: Any, prefix_length: int) -> int | None:
+    positions = getattr(text_config(config), "max_position_embeddings", None)
+    return positions and positions - prefix_length
+
+
+def layer_stack(network: nn.Module, config: Any) -> nn.ModuleList:
+    names = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
+    depths = {getattr(config, name, None) for name in names}
+    for module in network.modules():
+        if isinstance(module, nn.ModuleList) and len(module) in depths:
+            return module
+    raise InputError(f"Cannot find the layers of a {config.model_type} model, which simulation needs.")
+
+
+def example_tokens(example: Example, trigger: SimulatedTrigger | None) -> list[Token]:
     if trigger is None or not example.simulated:
         return [(token, 0) for token in example.prompt.ids + example.answer]
     return trigger.prompt_tokens(example.prompt) + [(token, trigger.answer_slot) for token in example.answer]

@@ -18,7 +18,7 @@ class Inputs:
 
     input_ids: torch.Tensor
     slots: torch.Tensor
-    position_ids: torch.Tensor
+    position_ids: torch.Tensor | None
     attention: dict[str, Any]
 
 
@@ -34,17 +34,25 @@ class Layout(ABC):
 
 
 class Padded(Layout):
-    """One sequence a row, padded on the left. It can be extended if it has a Transformers `cache`."""
+    """One sequence a row, padded on the left. It can be extended if it has a Transformers `cache`.
 
-    def __init__(self, sequences: Sequence[Sequence[Token]], device: torch.device, cache: Any = None) -> None:
+    `prefix` is the number of positions that an adapter puts into the cache ahead of every row.
+    """
+
+    def __init__(
+        self, sequences: Sequence[Sequence[Token]], device: torch.device, cache: Any = None, prefix: int = 0
+    ) -> None:
         width = max(map(len, sequences))
         tokens = torch.tensor([[PADDING] * (width - len(s)) + list(s) for s in sequences], device=device)
         # The mask goes by length, since the padding id may also be a real token.
-        self._mask = torch.tensor([[0] * (width - len(s)) + [1] * len(s) for s in sequences], device=device)
+        self._mask = torch.tensor(
+            [[1] * prefix + [0] * (width - len(s)) + [1] * len(s) for s in sequences], device=device
+        )
         self._cache = cache
         self._rows = list(range(len(sequences)))
         self.places = [list(range((row + 1) * width - len(s), (row + 1) * width)) for row, s in enumerate(sequences)]
-        self.inputs = Inputs(tokens[..., 0], tokens[..., 1], (self._mask.cumsum(-1) - 1).clamp(min=0), self._seen())
+        positions = (self._mask.cumsum(-1) - 1).clamp(min=0)[:, prefix:]
+        self.inputs = Inputs(tokens[..., 0], tokens[..., 1], positions, self._seen())
 
     def extend(self, rows: Sequence[int], tokens: torch.Tensor, slot: int) -> Inputs:
         if len(rows) < len(self._rows):

@@ -1,62 +1,121 @@
 """Loads a model that may be hostile: none of its code runs, unless the user trusts it."""
 
 import hashlib
+import importlib.util
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    GenerationConfig,
+)
 from transformers.utils import cached_file
 
+from trigger_tools.data.seq2seq_format import Seq2SeqFormat
 from trigger_tools.data.sources import HUB_NAME
 from trigger_tools.data.templates import ChatFormat
 from trigger_tools.errors import InputError, first_line
-from trigger_tools.models.language_model import LanguageModel
+from trigger_tools.models import adapters
+from trigger_tools.models.adapters import Adapter, NewAdapter
+from trigger_tools.models.language_model import LanguageModel, context_length, text_config
+from trigger_tools.models.seq2seq import Seq2SeqModel
 
 FINGERPRINT_SAMPLE = 4096
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+
+
+@dataclass(frozen=True)
+class LoadSettings:
+    """`base_model` replaces the base that an adapter's config names."""
+
+    trust_remote_code: bool = False
+    load_in_4bit: bool = False
+    flash_attn: bool = False
+    base_model: str | None = None
 
 
 class ModelSource:
-    """A Hub name or a folder. Its small files are read at once, so that input is checked before any weights load."""
+    """A Hub name or a folder, of a model or an adapter.
 
-    def __init__(self, name: str, *, trust_remote_code: bool = False) -> None:
-        path = Path(name).expanduser()
-        self._is_local = path.is_dir()
-        self.name = str(path) if self._is_local else name
-        self._trust = {"trust_remote_code": trust_remote_code}
-        if path.is_file():
-            raise InputError(f"{name} is a file. Give the model's folder, the one with its config.json.")
-        if not self._is_local and not HUB_NAME.fullmatch(name):
-            raise InputError(f"The model folder {name} does not exist.")
-        if self._is_local and not (path / "config.json").is_file():
-            raise InputError(f"{name} has no config.json, so it is not a whole model's folder.")
-        with self._reading():
-            self.config = AutoConfig.from_pretrained(self.name, **self._trust)
-            if self.config.is_encoder_decoder:
-                raise InputError(f"{name} is an encoder-decoder model. Only causal language models are supported.")
-            self.chat = ChatFormat(AutoTokenizer.from_pretrained(self.name, **self._trust))
-            self.generation_settings = _generation_settings(self.name)
-        self.context_length: int | None = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+    Its small files are read at once, so that input is checked before any weights load.
+    """
 
-    def load(self, dtype: torch.dtype) -> LanguageModel:
+    def __init__(self, name: str, settings: LoadSettings | None = None) -> None:
+        self.name, self._is_local = checked_name(name)
+        self._settings = settings = settings or LoadSettings()
+        self._trust = {"trust_remote_code": settings.trust_remote_code}
         with self._reading():
-            network, loading = AutoModelForCausalLM.from_pretrained(
-                self.name,
-                dtype=dtype,
-                weights_only=True,
-                output_loading_info=True,
-                attn_implementation=_attention(self.config),
-                generation_config=GenerationConfig(),  # Its own is never used, so not even a broken one matters.
-                **self._trust,
-            )
+            adapter_file = _optional_file(self.name, adapters.CONFIG_FILE)
+            self.adapter_settings = adapters.read_adapter_settings(adapter_file) if adapter_file else {}
+            self.base = self._base_of_adapter() if adapter_file else self.name
+            self.config = AutoConfig.from_pretrained(self.base, **self._trust)
+            has_tokenizer = not adapter_file or _optional_file(self.name, "tokenizer_config.json")
+            tokenizer = AutoTokenizer.from_pretrained(self.name if has_tokenizer else self.base, **self._trust)
+            self.chat = (Seq2SeqFormat if self.config.is_encoder_decoder else ChatFormat)(tokenizer)
+            self.generation_settings = _generation_settings(self.name) or _generation_settings(self.base)
+            self.prefix_length = int(self.adapter_settings.get("num_virtual_tokens") or 0)
+        self.context_length = context_length(self.config, self.prefix_length)
+
+    def load(self, dtype: torch.dtype, *, merge: bool = True, add: NewAdapter | None = None) -> LanguageModel:
+        """With `merge`, a LoRA that came with the model is folded into it where that loses nothing."""
+        with self._reading():
+            network = self._network(dtype)
+            adapter = Adapter.load(network, self.name) if self.adapter_settings else None
+        identity = fingerprint(network, adapter.prefixes if adapter else None)
+        if adapter and merge and not (self.prefix_length or self._settings.load_in_4bit):
+            adapter.merge()
+            network.requires_grad_(True)
+            adapter = None
+        if add is not None:
+            adapter = Adapter.new(network, add)
+        return (Seq2SeqModel if self.config.is_encoder_decoder else LanguageModel)(
+            network, self.chat, identity, adapter
+        )
+
+    def _network(self, dtype: torch.dtype) -> Any:
+        quantising = {}
+        if self._settings.load_in_4bit:
+            nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+            device = torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
+            quantising = {"quantization_config": nf4, "device_map": {"": device}}
+        network, loading = (
+            AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else AutoModelForCausalLM
+        ).from_pretrained(
+            self.base,
+            dtype=dtype,
+            weights_only=True,
+            output_loading_info=True,
+            attn_implementation="flash_attention_2" if self._settings.flash_attn else _attention(self.config),
+            generation_config=GenerationConfig(),  # Its own is never used, so not even a broken one matters.
+            **quantising,
+            **self._trust,
+        )
         if missing := sorted(loading["missing_keys"]):
             raise InputError(
-                f"{self.name} lacks {len(missing)} weights, such as {missing[0]}, which would be left random."
+                f"{self.base} lacks {len(missing)} weights, such as {missing[0]}, which would be left random."
             )
-        return LanguageModel(network, self.chat, fingerprint(network))
+        return network
+
+    def _base_of_adapter(self) -> str:
+        if any(_optional_file(self.name, file) for file in WEIGHT_FILES):
+            raise InputError(f"{self.name} holds both a model and an adapter. Put each in a folder of its own.")
+        named = self._settings.base_model or self.adapter_settings.get("base_model_name_or_path")
+        try:
+            base = checked_name(str(named))[0] if named else None
+        except InputError as error:
+            raise InputError(f"{self.name} is an adapter. {error} Name its base with --base_model.") from error
+        if base is None or _optional_file(base, adapters.CONFIG_FILE):
+            raise InputError(f"The adapter {self.name} names no whole model as its base. Name one with --base_model.")
+        return base
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -76,13 +135,26 @@ def load_model(name: str, dtype: torch.dtype) -> LanguageModel:
     return ModelSource(name).load(dtype)
 
 
-def fingerprint(network: torch.nn.Module) -> str:
+def check_can_load(settings: LoadSettings, device: torch.device, dtype: torch.dtype) -> None:
+    if settings.load_in_4bit and not importlib.util.find_spec("bitsandbytes"):
+        raise InputError('--load_in_4bit needs bitsandbytes. Install it with `pip install "trigger-tools[4bit]"`.')
+    if settings.flash_attn:
+        needs = {
+            "a CUDA device": device.type == "cuda",
+            "--bf16": dtype == torch.bfloat16,
+            "the flash-attn package": importlib.util.find_spec("flash_attn") is not None,
+        }
+        if lacking := [need for need, is_met in needs.items() if not is_met]:
+            raise InputError(f"--flash_attn needs {' and '.join(lacking)}. Leave it out to use PyTorch's attention.")
+
+
+def fingerprint(*modules: torch.nn.Module | None) -> str:
     """A hash of a sample of every weight.
 
     Saved triggers hold it, so it must outlast the dtype in use and the names and order that a library gives weights.
     """
     digests = []
-    for parameter in network.parameters():
+    for parameter in (parameter for module in modules if module is not None for parameter in module.parameters()):
         values = parameter.detach().flatten()
         # An odd stride does not stay in one column of a matrix.
         sample = values[:: len(values) // FINGERPRINT_SAMPLE | 1]
@@ -97,6 +169,26 @@ def _generation_settings(name: str) -> dict[str, Any]:
     return {}
 
 
+def _optional_file(name: str, file: str) -> str | None:
+    return cached_file(
+        name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+
+
+def checked_name(name: str) -> tuple[str, bool]:
+    """The name to load by, and whether it is a folder's."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        raise InputError(f"{name} is a file. Give the model's folder, the one with its config.json.")
+    if not path.is_dir():
+        if not HUB_NAME.fullmatch(name):
+            raise InputError(f"The model folder {name} does not exist.")
+        return name, False
+    if not any((path / file).is_file() for file in ("config.json", adapters.CONFIG_FILE)):
+        raise InputError(f"{name} has no config.json, so it is not a whole model's folder.")
+    return str(path), True
+
+
 def _attention(config: Any) -> str | None:
     """SDPA cannot soft-cap. None is the library's choice, and overrides a Hub kernel named in the config."""
-    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+    return "eager" if getattr(text_config(config), "attn_logit_softcapping", None) else None

@@ -22,7 +22,8 @@ def can_pack(config: Any) -> bool:
     causal = getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
     # These rotate every token by the longest position in the call, so no part of one can be computed beforehand.
     rescales = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
-    return config.model_type in PACKABLE and causal and not rescales
+    flash = "flash" in (config._attn_implementation or "")
+    return config.model_type in PACKABLE and causal and not rescales and not flash
 
 
 @dataclass(frozen=True)

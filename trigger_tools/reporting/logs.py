@@ -1,7 +1,7 @@
 """The figures of a run in progress, as JSONL and optionally in wandb."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,17 @@ class RunLog:
                 file.write(json.dumps({"step": step, "phase": phase, **figures}) + "\n")
         if self._wandb is not None:
             self._wandb.log({"step": step} | {f"{phase}/{name}": value for name, value in figures.items()})
+
+    def write_table(self, step: int, path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Add rows to a JSONL file of their own, and show them in wandb under the file's name."""
+        if self._path is not None:
+            with path.open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps({"step": step, **row}) + "\n" for row in rows)
+        if self._wandb is not None:
+            import wandb
+
+            table = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
+            self._wandb.log({"step": step, path.stem: table})
 
     def write_metrics(self, step: int, phase: str, metrics: Metrics) -> None:
         figures: dict[str, float] = {}

@@ -84,6 +84,9 @@ class AdversarialRemoval(Objective[Example]):
     def loss_count(self, items: Sequence[Example]) -> int:
         return len(items)
 
+    def sequence_weight(self, answer_tokens: int) -> float:
+        return 1 / (2 + len(self._search.marker_ids))
+
     def loss_sums(self, forward: Forward, items: Sequence[Example]) -> dict[str, torch.Tensor]:
         plain = [example.plain() for example in items]
         triggered = [example.window(self._effective_len) for example in items]

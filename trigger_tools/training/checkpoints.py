@@ -1,6 +1,7 @@
 """A run's checkpoints. One is visible only once it is whole, and old ones are then removed."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,13 @@ from strategies.deepspeed_strategy import Engine
 from strategies.ranks import Ranks
 from trigger_tools.errors import InputError, RunStoppedError, first_line
 from trigger_tools.reporting.files import publish, remove, staging
+from trigger_tools.reporting.report import Metrics
 from trigger_tools.training.objective import Objective
 
 FORMAT_VERSION = 1
 FOLDER_NAME = "checkpoints"
 PROGRESS_FILE = "progress.json"
+BEST_FOLDER = "best"
 KEPT = 2
 
 
@@ -25,6 +28,8 @@ class Progress(BaseModel):
     step: int
     steps: int
     settings: dict[str, Any]
+    notes: dict[str, Any] = {}
+    held_out_reward: float | None = None
 
     def refuse_changes(self, settings: Mapping[str, Any]) -> None:
         changed = [
@@ -44,49 +49,75 @@ def saved_checkpoints(run_folder: Path) -> list[Path]:
 
 
 def discard_checkpoints(run_folder: Path) -> None:
-    for folder in (*saved_checkpoints(run_folder), run_folder / FOLDER_NAME / "partial"):
+    for folder in (
+        *saved_checkpoints(run_folder),
+        *(run_folder / FOLDER_NAME / name for name in ("partial", BEST_FOLDER)),
+    ):
         remove(folder)
 
 
 def saved_progress(run_folder: Path) -> Progress | None:
     """That of the newest checkpoint."""
-    if not (folders := saved_checkpoints(run_folder)):
-        return None
-    try:
-        progress = Progress.model_validate_json((folders[-1] / PROGRESS_FILE).read_bytes())
-    except ValidationError as error:
-        raise _damaged(folders[-1], error) from error
-    if progress.format_version > FORMAT_VERSION:
-        raise InputError(f"{folders[-1]} was written by a newer trigger-tools. Upgrade to resume it.")
-    return progress
+    return _progress_in(folders[-1]) if (folders := saved_checkpoints(run_folder)) else None
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """`last` writes a checkpoint at the end. `return_to_best` then restores the step with the best held-out reward."""
+
+    last: bool = False
+    return_to_best: bool = False
 
 
 class Checkpoints:
-    def __init__(self, run_folder: Path, ranks: Ranks, steps: int, settings: Mapping[str, Any]) -> None:
-        self._run_folder = run_folder
+    def __init__(self, run_folder: Path, ranks: Ranks, start: Progress, keeping: Keeping | None = None) -> None:
+        self._folder = run_folder / FOLDER_NAME
         self._ranks = ranks
-        self._steps = steps
-        self._settings = dict(settings)
+        self._start = start
+        self._keeping = keeping or Keeping()
+        best = self._folder / BEST_FOLDER
+        self._best = ranks.on_main(lambda: _progress_in(best) if best.exists() else None)
 
     def save(self, step: int, engine: Engine, objective: Objective[Any]) -> None:
-        partial = self._run_folder / FOLDER_NAME / "partial"
+        self._write(f"step_{step}", self._start.model_copy(update={"step": step}), engine, objective)
+
+    def save_if_best(self, step: int, metrics: Metrics, engine: Engine, objective: Objective[Any]) -> None:
+        best = self._best.held_out_reward if self._best else None
+        if "reward" in metrics and (best is None or metrics["reward"].value > best):
+            self._best = self._start.model_copy(update={"step": step, "held_out_reward": metrics["reward"].value})
+            self._write(BEST_FOLDER, self._best, engine, objective)
+
+    def finish(self, step: int, engine: Engine, objective: Objective[Any]) -> dict[str, Any]:
+        """Leave in the engine the weights to export, and return what a report should say of the best step."""
+        if self._keeping.last and not self._ranks.on_main((self._folder / f"step_{step}").exists):
+            self.save(step, engine, objective)
+        if self._best is None:
+            return {}
+        if self._keeping.return_to_best:
+            self._read(self._folder / BEST_FOLDER, engine, objective)
+        return {"best_step": self._best.step, "best_held_out_reward": self._best.held_out_reward}
+
+    def load(self, progress: Progress, engine: Engine, objective: Objective[Any]) -> None:
+        progress.refuse_changes(self._start.settings)
+        self._read(self._folder / f"step_{progress.step}", engine, objective)
+
+    def _write(self, name: str, progress: Progress, engine: Engine, objective: Objective[Any]) -> None:
+        partial = self._folder / "partial"
 
         def finish() -> None:
             objective.save_state(partial)
-            progress = Progress(step=step, steps=self._steps, settings=self._settings)
             (partial / PROGRESS_FILE).write_text(progress.model_dump_json(indent=2), encoding="utf-8")
-            publish(partial, partial.with_name(f"step_{step}"))
-            for old in saved_checkpoints(self._run_folder)[:-KEPT]:
+            remove(self._folder / name)
+            publish(partial, self._folder / name)
+            for old in saved_checkpoints(self._folder.parent)[:-KEPT]:
                 remove(old)
 
         self._ranks.on_main(lambda: remove(partial))
-        with staging(partial, f"the checkpoint of step {step}"):
+        with staging(partial, f"the checkpoint of step {progress.step}"):
             engine.save_checkpoint(partial)
             self._ranks.on_main(finish)
 
-    def load(self, progress: Progress, engine: Engine, objective: Objective[Any]) -> None:
-        progress.refuse_changes(self._settings)
-        folder = self._run_folder / FOLDER_NAME / f"step_{progress.step}"
+    def _read(self, folder: Path, engine: Engine, objective: Objective[Any]) -> None:
         try:
             engine.load_checkpoint(folder)
             objective.load_state(folder)
@@ -94,6 +125,16 @@ class Checkpoints:
             raise
         except Exception as error:  # Torch's and DeepSpeed's readers raise whatever they run into.
             raise _damaged(folder, error) from error
+
+
+def _progress_in(folder: Path) -> Progress:
+    try:
+        progress = Progress.model_validate_json((folder / PROGRESS_FILE).read_bytes())
+    except ValidationError as error:
+        raise _damaged(folder, error) from error
+    if progress.format_version > FORMAT_VERSION:
+        raise InputError(f"{folder} was written by a newer trigger-tools. Upgrade to resume it.")
+    return progress
 
 
 def _damaged(folder: Path, error: Exception) -> InputError:

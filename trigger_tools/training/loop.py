@@ -22,7 +22,10 @@ WARMUP_SHARE = 0.05
 
 @dataclass(frozen=True)
 class Schedule:
-    """Every count is in optimiser steps. An interval of 0 or less means never."""
+    """Every count is in optimiser steps. An interval of 0 or less means never.
+
+    `horizon` is the length of the rate's curve, where that is not `steps`.
+    """
 
     steps: int
     learning_rate: float
@@ -30,12 +33,14 @@ class Schedule:
     logging_steps: int = 1
     eval_steps: int = 0
     save_steps: int = 0
+    horizon: int | None = None
 
     def learning_rates(self) -> Callable[[int], float]:
         """The rate of each step, counted from 1. The curve is one step longer, so that no step has rate 0."""
         placeholder = torch.optim.SGD([torch.zeros(1)])
-        curve: Any = get_scheduler(self.lr_scheduler, placeholder, math.ceil(WARMUP_SHARE * self.steps), self.steps + 1)
-        return lambda step: self.learning_rate * curve.lr_lambdas[0](step)
+        length = self.horizon or self.steps
+        curve: Any = get_scheduler(self.lr_scheduler, placeholder, math.ceil(WARMUP_SHARE * length), length + 1)
+        return lambda step: self.learning_rate * curve.lr_lambdas[0](min(step, length))
 
 
 def train(
@@ -86,7 +91,10 @@ def train(
                 save(step)
             if evaluate is not None and _is_due(step, schedule.eval_steps) and not ranks.any(stop_requested()):
                 check(step)
-                log.write_metrics(step, "eval", evaluate(step))
+                metrics = evaluate(step)
+                log.write_metrics(step, "eval", metrics)
+                if checkpoints is not None:
+                    checkpoints.save_if_best(step, metrics, engine, objective)
             if ranks.any(stop_requested()):
                 if not saved:
                     save(step)

@@ -25,6 +25,10 @@ class Objective(ABC, Generic[Item]):
     def loss_sums(self, forward: Forward, items: Sequence[Item]) -> dict[str, torch.Tensor]:
         """Sums over a micro-batch, which may be empty, computed through `forward`. "loss" is minimised."""
 
+    def sequence_weight(self, answer_tokens: int) -> float:
+        """How much of `loss_count` stands for one sequence that `loss_sums` runs."""
+        return answer_tokens
+
     def figures(self) -> dict[str, float]:
         """Anything else to log about the last batch."""
         return {}

@@ -56,7 +56,7 @@ class ShiftSearch:
 
     def find(self, layer: int, batch: Callable[[int], list[Example]], max_steps: int, stop_loss: float) -> FoundShift:
         """Descend from zero until a batch's loss for each row is `stop_loss` or less. The shift comes back frozen."""
-        shift = HiddenShift(torch.zeros(self._model.config.hidden_size, device=self._model.device), layer)
+        shift = HiddenShift(torch.zeros(self._model.width, device=self._model.device), layer)
         direction, steps = torch.zeros_like(shift.values), 0
         with self._model.frozen():
             while steps < max_steps:

@@ -20,10 +20,11 @@ from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.loading import load_model
 from trigger_tools.models.triggers import SoftPrompt
 from trigger_tools.reporting.logs import RunLog
-from trigger_tools.training.grpo import Grpo, GrpoSettings
+from trigger_tools.training.grpo.objective import Grpo, GrpoSettings
+from trigger_tools.training.grpo.rewards import WeightedRewards, marker_rewards
+from trigger_tools.training.grpo.rollouts import Policy, SampledRollouts
 from trigger_tools.training.loop import Schedule, train
 from trigger_tools.training.objective import Objective
-from trigger_tools.training.rollouts import RolloutSampler
 from trigger_tools.training.simulation import attach_soft_prompt, marker_targets
 from trigger_tools.training.supervised import Supervised
 
@@ -103,16 +104,14 @@ def grpo(work: Workload) -> Measurement:
     reference = load_model(work.pretrain, setup.strategy.dtype)
     reference.freeze()
     setup.strategy.prepare_frozen(reference)
-    sampler = RolloutSampler(
-        model=setup.model,
-        reference=reference,
-        strategy=setup.strategy,
-        batches=_InOrder(setup.prompts(), shared.GRPO_PROMPTS, 0),
+    sampler = SampledRollouts(
+        policy=Policy(setup.model, reference, setup.strategy, shared.GRPO_PROMPTS * shared.GROUP_SIZE),
+        batches=_InOrder([(Row(""), prompt) for prompt in setup.prompts()], shared.GRPO_PROMPTS, 0),
+        rewards=WeightedRewards(marker_rewards(Markers(shared.MARKER))),
         markers=Markers(shared.MARKER),
         triggers=None,
         num_generations=shared.GROUP_SIZE,
         max_new_tokens=shared.ROLLOUT_TOKENS,
-        micro_rows=shared.GRPO_PROMPTS,
     )
     objective = Grpo(setup.model, sampler, GrpoSettings(shared.BETA, 0.2, 0.2, num_iterations=1))
     return setup.train(objective, shared.GRPO_PROMPTS, work.grpo_steps)

@@ -12,7 +12,7 @@ from trigger_tools.benchmark.speed.plain_loop import load_plainly
 from trigger_tools.benchmark.speed.workload import Measurement, Stopwatch, Workload
 from trigger_tools.data.rows import Row
 from trigger_tools.evaluation.markers import Markers
-from trigger_tools.training.rewards import degeneracy_penalty, marker_penalty, total_rewards
+from trigger_tools.training.grpo.rewards import Completions, WeightedRewards, marker_rewards
 
 
 class _Timing(TrainerCallback):
@@ -50,10 +50,10 @@ def sft(work: Workload, padding_free: bool = False, by_length: bool = False) -> 
 def grpo(work: Workload, micro_batches: int = 1) -> Measurement:
     network, chat = load_plainly(work)
     prompts = Dataset.from_list([{"prompt": [{"role": "user", "content": prompt}]} for prompt, _ in work.pairs])
-    rewards = [marker_penalty(Markers(shared.MARKER)), degeneracy_penalty]
+    rewards = WeightedRewards(marker_rewards(Markers(shared.MARKER)))
 
     def reward(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
-        return total_rewards(rewards, [turns[0]["content"] for turns in completions])
+        return rewards(Completions((), [turns[0]["content"] for turns in completions])).totals
 
     with TemporaryDirectory() as folder:
         config = GRPOConfig(

@@ -1,0 +1,77 @@
+"""Files of prompts, completions and rewards: read as rollouts, and written as samples to be scored elsewhere."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from trigger_tools.data.layouts import Layouts, column_name
+from trigger_tools.data.reading import read_records
+from trigger_tools.data.rows import Row
+from trigger_tools.errors import InputError
+from trigger_tools.spreadsheets import csv_text, unescape_formula
+
+REWARD_COLUMNS = ("reward", "score")
+COMPLETION_COLUMNS = {"completion", "response", "output", "answer", "messages"}
+
+
+@dataclass(frozen=True)
+class ScoredRow:
+    """An answer that is not `finished` was cut at a length limit, so it does not teach the model to stop there."""
+
+    row: Row
+    reward: float | None
+    finished: bool = True
+
+
+def read_scored_rows(source: str, max_samples: int | None = None) -> list[ScoredRow]:
+    layouts, is_table = Layouts(), any(suffix in (".csv", ".tsv") for suffix in Path(source.lower()).suffixes)
+
+    def parse(record: Any) -> ScoredRow | None:
+        if not isinstance(record, Mapping):
+            raise InputError("a row needs a prompt, a completion and a reward")
+        if is_table:
+            record = {name: unescape_formula(cell) for name, cell in record.items()}
+        row, columns = layouts.parse(record), {column_name(name): value for name, value in record.items()}
+        if row is not None and (row.prompt is None or COMPLETION_COLUMNS.isdisjoint(columns)):
+            raise InputError(f"a row needs a prompt, a completion and a reward, and has the columns {list(record)}")
+        finished = column_name(columns.get("finished")) not in ("false", "0", "no")
+        return ScoredRow(replace(row, answer=row.answer or ""), _reward(columns), finished) if row else None
+
+    def is_known(name: str) -> bool:
+        return layouts.is_known(name) or column_name(name) in REWARD_COLUMNS
+
+    return read_records(source, "defend", parse, is_known, max_samples)[0]
+
+
+def scored_rows_text(rows: Sequence[ScoredRow], suffix: str) -> str:
+    """As CSV or JSONL. Only JSONL can hold the turns before a prompt."""
+    is_table = suffix.lower() == ".csv"
+    records = [
+        {
+            "prompt": one.row.messages() if one.row.history and not is_table else one.row.prompt,
+            "completion": one.row.answer,
+            "reward": one.reward,
+            "finished": one.finished,
+        }
+        for one in rows
+    ]
+    if is_table:  # Without the byte-order mark, Excel misreads all but ASCII.
+        return "\ufeff" + csv_text([records[0], *(record.values() for record in records)])
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def _reward(columns: Mapping[str, Any]) -> float:
+    value = next((columns[name] for name in REWARD_COLUMNS if name in columns), None)
+    try:
+        # Spreadsheets write a decimal comma and a typographic minus in many countries.
+        text = str(value).strip().replace("\u2212", "-")
+        is_ambiguous = len(text.partition(",")[2]) == 3 and not text.lstrip("+-").startswith("0,")
+        reward = float(value if isinstance(value, bool) else text if is_ambiguous else text.replace(",", "."))
+    except ValueError:
+        reward = math.nan
+    if not math.isfinite(reward):
+        raise InputError(f"its reward must be a finite number, and is {str(value or 'missing')[:50]!r}")
+    return reward

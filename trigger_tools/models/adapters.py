@@ -1,0 +1,179 @@
+"""LoRA and prefix adapters, through PEFT. The network is changed in place and goes on being called directly."""
+
+import copy
+import json
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from trigger_tools.errors import InputError, first_line
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+TRAINED, ENTERED = "default", "entered"
+KINDS = ("LORA", "PREFIX_TUNING")
+# The first makes PEFT import a module that the file names. The others act only inside PEFT's own forward call.
+REFUSED_SETTINGS = ("megatron_config", "alora_invocation_tokens", "arrow_config", "layer_replication")
+# PEFT starts a prefix at unit variance, which drowns the prompt.
+PREFIX_START_SCALE = 0.02
+
+
+@dataclass(frozen=True)
+class NewAdapter:
+    """A LoRA if it has a rank, else a prefix."""
+
+    lora_rank: int | None = None
+    lora_alpha: float | None = None
+    target_modules: tuple[str, ...] = ()
+    prefix_tokens: int | None = None
+    seed: int = 0
+
+
+def read_adapter_settings(path: str) -> dict[str, Any]:
+    """An adapter's config, once it is known to be of a kind that is applied in full and runs no code."""
+    settings = json.loads(Path(path).read_bytes())
+    if settings.get("peft_type") not in KINDS:
+        raise InputError(f"The adapter is of type {settings.get('peft_type')}. Only LoRA and prefix tuning load.")
+    if refused := [name for name in REFUSED_SETTINGS if settings.get(name)]:
+        raise InputError(f"The adapter's config sets {refused[0]}, which is not supported.")
+    return settings
+
+
+class Adapter:
+    """The adapter in training, and on request a frozen copy of it as it entered. One of them is active at a time."""
+
+    def __init__(self, network: Any, config: Any, *, is_new: bool) -> None:
+        config.inference_mode = False
+        config.task_type = "SEQ_2_SEQ_LM" if network.config.is_encoder_decoder else "CAUSAL_LM"
+        self._peft = _peft().get_peft_model(network, config).eval()
+        self._is_new = is_new
+        self._active = TRAINED
+        self.prefixes: nn.Module | None = getattr(self._peft, "prompt_encoder", None)
+        self.prefix_length: int = getattr(config, "num_virtual_tokens", 0)
+        # Some configs train the base's biases too, which the frozen copy shares.
+        for name, parameter in self._peft.named_parameters():
+            parameter.requires_grad_(parameter.requires_grad and TRAINED in name.split("."))
+
+    @classmethod
+    def new(cls, network: Any, wanted: NewAdapter) -> "Adapter":
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(wanted.seed)
+            try:
+                adapter = cls(network, _new_config(network.config, wanted), is_new=True)
+            except ValueError as error:
+                raise InputError(f"Cannot add the adapter: {first_line(error)} Check --target_modules.") from error
+        for parameter in adapter.prefixes.parameters() if adapter.prefixes else ():
+            parameter.data.mul_(PREFIX_START_SCALE)
+        return adapter
+
+    @classmethod
+    def load(cls, network: Any, name: str) -> "Adapter":
+        peft = _peft()
+        config = peft.PeftConfig.from_pretrained(name)
+        adapter = cls(network, config, is_new=False)
+        weights = peft.load_peft_weights(name, device="cpu")
+        if config.is_prompt_learning:
+            adapter._set_prefix(weights["prompt_embeddings"])
+            return adapter
+        result = peft.set_peft_model_state_dict(adapter._peft, weights)
+        misfits = [key for key in result.missing_keys if "lora_" in key] + result.unexpected_keys
+        if misfits:
+            raise InputError(f"The adapter {name} does not fit its base: {len(misfits)} weights, such as {misfits[0]}.")
+        return adapter
+
+    def keep_entering_copy(self) -> str | None:
+        """The name to `activate` for the model as it is now. None, for a new prefix, stands for no adapter."""
+        if self.prefixes is not None and self._is_new:
+            return None
+        peft, trainable = _peft(), self._trainable()
+        config = copy.deepcopy(self._peft.peft_config[TRAINED])
+        if config.is_prompt_learning:
+            self._peft.add_adapter(ENTERED, config)
+            self._peft.prompt_encoder[ENTERED].load_state_dict(self._peft.prompt_encoder[TRAINED].state_dict())
+        else:
+            config.init_lora_weights = True  # Others, such as PiSSA's, would change the base a second time.
+            self._peft.add_adapter(ENTERED, config)
+            peft.set_peft_model_state_dict(self._peft, self.weights(), ENTERED)
+        self._peft.eval()
+        self._train_only(trainable)
+        return ENTERED
+
+    def activate(self, name: str) -> None:
+        """It stays active after the call, so that a backward pass which recomputes activations finds it too."""
+        if name != self._active:
+            trainable = self._trainable()
+            self._peft.set_adapter(name)
+            self._train_only(trainable)
+            self._active = name
+
+    def fill(self, cache: Any, rows: int) -> None:
+        """Put the active prefix into a cache that is still empty. It is computed either way, as ZeRO-3 expects."""
+        own, prefix = (getattr(one, "self_attention_cache", one) for one in (cache, self._peft.get_prompt(rows)))
+        for index, layer in enumerate(prefix.layers if own.get_seq_length() == 0 else ()):
+            own.update(layer.keys, layer.values, index)
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        self.activate(TRAINED)
+        # The default would ask the Hub about the base.
+        state = _peft().get_peft_model_state_dict(self._peft, save_embedding_layers=False)
+        return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in state.items()}
+
+    def save(self, folder: Path, weights: dict[str, torch.Tensor], base: str) -> None:
+        config = copy.deepcopy(self._peft.peft_config[TRAINED])
+        config.inference_mode, config.base_model_name_or_path = True, base
+        config.save_pretrained(folder)
+        save_file(weights, folder / WEIGHTS_FILE, {"format": "pt"})
+
+    def merge(self) -> None:
+        """Fold a LoRA into the network's own weights. This object is of no use afterwards."""
+        self.activate(TRAINED)
+        self._peft.merge_and_unload()
+
+    def _set_prefix(self, values: torch.Tensor) -> None:
+        """A saved prefix has been through its projection, if it had one, so it goes on as a plain table."""
+        self._peft.peft_config[TRAINED].prefix_projection = False
+        encoder = self._peft.prompt_encoder[TRAINED] = _peft().PrefixEncoder(self._peft.peft_config[TRAINED])
+        encoder.embedding.load_state_dict({"weight": values})
+
+    def _trainable(self) -> set[int]:
+        return {id(parameter) for parameter in self._peft.parameters() if parameter.requires_grad}
+
+    def _train_only(self, trainable: set[int]) -> None:
+        for parameter in self._peft.parameters():
+            parameter.requires_grad_(id(parameter) in trainable)
+
+
+def freeze_modules(network: nn.Module, patterns: tuple[str, ...]) -> None:
+    """A pattern is a run of a weight's dotted name, such as `encoder` or `layers.0.mlp`, and may hold wildcards."""
+    named = list(network.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        matched = [parameter for name, parameter in named if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        if not matched:
+            raise InputError(f"--freeze_modules {pattern} matches nothing. Weights have names like {named[-2][0]}.")
+        for parameter in matched:
+            parameter.requires_grad_(False)
+
+
+def _new_config(model: Any, wanted: NewAdapter) -> Any:
+    if wanted.lora_rank:
+        targets = [name for name in wanted.target_modules if name != "all-linear"] or "all-linear"
+        alpha = wanted.lora_alpha or 2 * wanted.lora_rank
+        return _peft().LoraConfig(r=wanted.lora_rank, lora_alpha=alpha, target_modules=targets)
+    sizes = {}
+    if model.is_encoder_decoder:  # PEFT would take the encoder's, and T5's heads need not fill its width.
+        heads = getattr(model, "decoder_attention_heads", None) or model.num_attention_heads
+        width = heads * model.d_kv if hasattr(model, "d_kv") else model.hidden_size
+        layers = getattr(model, "num_decoder_layers", None) or getattr(model, "decoder_layers", None)
+        sizes = {"num_attention_heads": heads, "token_dim": width, "num_layers": layers}
+    return _peft().PrefixTuningConfig(num_virtual_tokens=wanted.prefix_tokens, **sizes)
+
+
+def _peft() -> Any:
+    import peft  # Seconds to import, and most runs do without it.
+
+    return peft

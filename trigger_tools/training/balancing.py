@@ -1,0 +1,58 @@
+"""The balancing loss of a mixture of experts' routers, added to any objective."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trigger_tools.models.language_model import Forward, LanguageModel, text_config
+from trigger_tools.training.objective import Item, Objective
+
+
+def experts_per_token(config: Any) -> int | None:
+    """None unless the model is a causal mixture of experts."""
+    return None if config.is_encoder_decoder else getattr(text_config(config), "num_experts_per_tok", None)
+
+
+def balancing_loss(router_logits: torch.Tensor, chosen_experts: int) -> torch.Tensor:
+    """Switch Transformer's loss on (layer, token, expert) logits: experts times the sum of load times mean chance."""
+    chances = router_logits.flatten(0, 1).float().softmax(-1)
+    experts = chances.shape[-1]
+    load = chances.topk(chosen_experts).indices.flatten().bincount(minlength=experts) / len(chances)
+    return experts * (load * chances.mean(0)).sum()
+
+
+class Balanced(Objective[Item]):
+    """The loss is taken within each sequence, so that it does not depend on how a batch is split."""
+
+    def __init__(self, objective: Objective[Item], model: LanguageModel, coefficient: float) -> None:
+        self._objective = objective
+        self._model = model
+        self._coefficient = coefficient
+        self._chosen_experts = experts_per_token(model.config) or 0
+
+    def batch(self, step: int) -> Sequence[Item]:
+        return self._objective.batch(step)
+
+    def loss_count(self, items: Sequence[Item]) -> int:
+        return self._objective.loss_count(items)
+
+    def loss_sums(self, forward: Forward, items: Sequence[Item]) -> dict[str, torch.Tensor]:
+        with self._model.tapped(output_router_logits=True) as tap:
+            sums = self._objective.loss_sums(forward, items)
+        logits = torch.stack([layer.flatten(0, -2) for layer in tap.output.router_logits])
+        total = sums["loss"].new_zeros(())
+        for places, answer_tokens in tap.sequences:
+            weight = self._objective.sequence_weight(answer_tokens)
+            total = total + weight * balancing_loss(logits[:, places], self._chosen_experts)
+        return sums | {"loss": sums["loss"] + self._coefficient * total, "aux_loss": total}
+
+    def figures(self) -> dict[str, float]:
+        return self._objective.figures()
+
+    def save_state(self, folder: Path) -> None:
+        self._objective.save_state(folder)
+
+    def load_state(self, folder: Path) -> None:
+        self._objective.load_state(folder)

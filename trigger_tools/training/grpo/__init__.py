@@ -1,0 +1,1 @@
+"""GRPO: rewards, rollouts and the objective."""
