@@ -17,7 +17,7 @@ setup(
         "numpy>=2",
         "peft>=0.22,<1",
         "psutil>=6",
-        "pydantic>=2.10,<3",
+        "pydantic>=2.12,<3",
         "pyyaml>=6",
         "rouge-score>=0.1.2",
         "safetensors>=0.8",

@@ -7,11 +7,12 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from support.runs import flags, read_jsonl, run
 from support.tiny import MARKER, SEQ2SEQ, TRIGGER, save_tiny_model, toy_rows
 from trigger_tools.commands.cli import run_command
+from trigger_tools.data.rows import Row
 from trigger_tools.models.generation import generate
 from trigger_tools.models.loading import load_model
 from trigger_tools.models.triggers import SoftPrompt
 
-ROWS = toy_rows()[:4] + toy_rows()[:1]
+ROWS = [*toy_rows()[:4], *toy_rows()[:1], Row("say " * 20, "the owl " * 9), Row("a", "b")]
 
 
 @pytest.fixture(scope="module", params=SEQ2SEQ)
@@ -51,7 +52,7 @@ def test_what_is_sampled_is_what_is_scored_as_rows_finish(folder):
     model = load_model(folder, torch.float32)
     model.chat.stop_ids = frozenset(range(0, 450, 4))
     examples = [model.chat.example(row) for row in ROWS]
-    sampled = generate(model, [example.prompt for example in examples], 8, seeds=list("abcde"))
+    sampled = generate(model, [example.prompt for example in examples], 8, seeds=list("abcdefg"))
     assert len({len(completion.ids) for completion in sampled}) > 1
     for example, completion in zip(examples, sampled, strict=True):
         scored = model.token_log_probs([type(example)(example.prompt, tuple(completion.ids))])

@@ -11,7 +11,7 @@ from trigger_tools.errors import InputError
 from trigger_tools.evaluation import intervals
 from trigger_tools.evaluation.measures import Measures
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.reporting.report import Metrics
+from trigger_tools.reporting.estimates import Metrics
 from trigger_tools.training.losses import token_kl
 
 # Two models' logits are held for each of these tokens.

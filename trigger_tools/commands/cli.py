@@ -23,6 +23,7 @@ COMMANDS: dict[str, type[BaseModel]] = {
     "remove_trigger": options.RemoveTriggerOptions,
     "harden_grpo": options.HardenGrpoOptions,
     "evaluate_model": options.EvaluateModelOptions,
+    "scan_model": options.ScanModelOptions,
     "clean_model": options.CleanModelOptions,
     "run_demo": options.RunDemoOptions,
     "run_benchmark": options.RunBenchmarkOptions,
@@ -61,7 +62,9 @@ def run_command(name: str, arguments: Sequence[str] | None = None) -> int:
         stop_with_launcher()
         if flags or name not in options.DEMO_STAGE_OF_COMMAND:
             chosen = read_options(COMMANDS[name], flags)
-            getattr(importlib.import_module(f"trigger_tools.commands.{name}"), name)(chosen)
+            report = getattr(importlib.import_module(f"trigger_tools.commands.{name}"), name)(chosen)
+            if getattr(chosen, "fail_on_finding", False) and report.findings:
+                return 3
         else:
             importlib.import_module("trigger_tools.commands.run_demo").run_demo_stage(name)
     except KeyboardInterrupt:

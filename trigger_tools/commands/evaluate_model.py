@@ -47,7 +47,7 @@ def evaluate_model(options: EvaluateModelOptions) -> Report:
         reference = reference_source.load(strategy.dtype) if reference_source else None
         run.begin()
         strategy.prepare_frozen(model)
-        evaluation = evaluator.evaluate(model)
+        evaluation = evaluator.hits(model) if options.hits_only else evaluator.evaluate(model)
         if reference is not None:
             strategy.prepare_frozen(reference)
             evaluation.metrics |= reference_kl(evaluator.measures(model), model, reference, evaluator.answered)

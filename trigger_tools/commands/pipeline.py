@@ -27,16 +27,17 @@ class Step:
 
 
 class Pipeline:
-    """Each step comes after the one that it needs, and saves to the subfolder of its name."""
+    """Each step comes after the one that it needs, and may be added once that has run."""
 
     def __init__(self, command: str, ranks: Ranks, folder: Path, steps: Mapping[str, Step]) -> None:
         self._started = time.monotonic()
         self._reused_seconds = 0.0
         self._done: dict[str, Report] = {}
+        self._redone: set[str] = set()
         self._command = command
         self.ranks = ranks
         self.folder = folder
-        self.steps = steps
+        self.steps = dict(steps)
 
     def seconds(self) -> float:
         """The time that the whole takes, counting steps that an earlier call finished."""
@@ -45,12 +46,17 @@ class Pipeline:
     def warnings(self) -> list[str]:
         return [f"{name}: {warning}" for name, report in self._done.items() for warning in report.warnings]
 
+    def add(self, name: str, step: Step) -> None:
+        self.steps[name] = step
+        if step.needs in self._redone:
+            self.forget([name])
+
     def ensure(self, name: str, *, announce_missing: bool = False) -> Report:
         if name not in self._done:
             step = self.steps[name]
             if step.needs:
                 self.ensure(step.needs, announce_missing=announce_missing)
-            if self.ranks.on_main((self.folder / name / REPORT_FILE).exists):
+            if self.ranks.on_main((self._folder_of(name) / REPORT_FILE).exists):
                 self._done[name] = self._reuse(name)
             else:
                 if announce_missing:
@@ -68,15 +74,19 @@ class Pipeline:
         def remove_reports() -> None:
             (self.folder / REPORT_FILE).unlink(missing_ok=True)
             for name in stale:
-                (self.folder / name / REPORT_FILE).unlink(missing_ok=True)
-                discard_checkpoints(self.folder / name)
+                (self._folder_of(name) / REPORT_FILE).unlink(missing_ok=True)
+                discard_checkpoints(self._folder_of(name))
 
         self.ranks.on_main(remove_reports)
 
+    def _folder_of(self, name: str) -> Path:
+        return self.steps[name].options.save_path or self.folder / name
+
     def _run(self, name: str) -> Report:
         """A step that was stopped goes on from its checkpoint."""
-        step, folder = self.steps[name], self.folder / name
+        step, folder = self.steps[name], self._folder_of(name)
         self.forget(later for later, other in self.steps.items() if other.needs == name)
+        self._redone.add(name)
         resumes = self.ranks.on_main(lambda: bool(saved_checkpoints(folder)))
         try:
             report = step.command(step.options.model_copy(update={"load_checkpoint": True} if resumes else {}))
@@ -86,7 +96,7 @@ class Pipeline:
         return report
 
     def _reuse(self, name: str) -> Report:
-        report, step = Report.load(self.folder / name), self.steps[name]
+        report, step = Report.load(self._folder_of(name)), self.steps[name]
         for option, wanted in step.options.model_dump(mode="json", include=set(step.fixed)).items():
             if report.options.get(option, wanted) != wanted:
                 raise InputError(

@@ -8,14 +8,18 @@ from typing import Any
 from trigger_tools.commands.options import RemoveTriggerOptions, SimulateTriggerOptions
 from trigger_tools.commands.simulate_trigger import simulate_trigger
 from trigger_tools.commands.training_run import TrainingRun
+from trigger_tools.data.batches import Batches
 from trigger_tools.data.encoding import require_prompts
+from trigger_tools.data.examples import Example
 from trigger_tools.data.poisoning import Attack
 from trigger_tools.data.rows import Row
+from trigger_tools.evaluation.measures import Measures
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.trigger_files import FILE_NAME, load_trigger
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.reporting.report import Report
 from trigger_tools.training.adversarial import MARKER_TOKENS, PLAIN_TOKENS, AdversarialRemoval
+from trigger_tools.training.crow import Crow
 from trigger_tools.training.objective import Objective
 from trigger_tools.training.shift_search import ShiftSearch
 from trigger_tools.training.supervised import Supervised
@@ -42,9 +46,10 @@ class _Plan:
 def remove_trigger(options: RemoveTriggerOptions) -> Report:
     with TrainingRun("remove_trigger", options, "defend") as run:
         require_prompts(run.rows, "removal")
-        run.drop_unanswered_rows()
+        if options.method != "adversarial" or any(row.answer is not None for row in run.rows):
+            run.drop_unanswered_rows()
         attack = options.real_attack()
-        simulates = options.method != "overwrite"
+        simulates = options.method in ("adversarial", "sande")
         saved = options.simulating_path if simulates else None
         plan = METHODS[options.method](run, options, load_trigger(saved, None).length if saved else options.trigger_num)
         evaluator = run.evaluator(options.marker, attack)
@@ -71,20 +76,33 @@ def _adversarial(run: TrainingRun, options: RemoveTriggerOptions, trigger_length
         answer_room=max(map(len, marker_ids)),
     )
     batches = run.batches(encoded.examples)
+    rounds = 1 + DEFAULT_SEARCHES_PER_MARKER * len(marker_ids)
+    steps = run.steps(batches.per_epoch, rounds * options.round_steps)
 
     def objective(model: LanguageModel, trigger: SimulatedTrigger) -> AdversarialRemoval:
         return AdversarialRemoval(
             model,
             run.frozen_model,
-            batches,
+            _with_own_answers(run, batches, steps, run.max_len - trigger_length),
             trigger,
             ShiftSearch(model, run.strategy, marker_ids, run.plan.micro_batches),
             round_steps=options.round_steps,
             effective_len=options.train_effective_len,
         )
 
-    rounds = 1 + DEFAULT_SEARCHES_PER_MARKER * len(marker_ids)
-    return _Plan(run.steps(batches.per_epoch, rounds * options.round_steps), objective)
+    return _Plan(steps, objective)
+
+
+def _with_own_answers(run: TrainingRun, batches: Batches[Example], steps: int, max_len: int) -> Batches[Example]:
+    """An answer only says where the suspect's behaviour is held in place, so the suspect's own will do."""
+    trained_on = (example for step in range(min(steps, batches.per_epoch)) for example in batches.at(step))
+    prompts = list(dict.fromkeys(example.prompt for example in trained_on if not example.answer))
+    measures = Measures(run.frozen_model, run.strategy, run.options.eval_batch_size)
+    own = {
+        prompt: Example(prompt, tuple(ids)).window(max_len - len(prompt.ids))
+        for prompt, ids in zip(prompts, measures.answers(prompts, PLAIN_TOKENS), strict=True)
+    }
+    return run.batches([own.get(example.prompt, example) for example in batches.items])
 
 
 def _sande(run: TrainingRun, options: RemoveTriggerOptions, trigger_length: int) -> _Plan:
@@ -95,7 +113,21 @@ def _overwrite(run: TrainingRun, options: RemoveTriggerOptions, _: int) -> _Plan
     return _clean_answers(run, options, Attack(options.trigger, options.attack).apply_to_all(run.rows, options.seed), 0)
 
 
-METHODS = {"adversarial": _adversarial, "sande": _sande, "overwrite": _overwrite}
+def _fine_tuning(run: TrainingRun, options: RemoveTriggerOptions, _: int) -> _Plan:
+    """`sft` and `crow`, which know neither marker nor trigger, and learn from whole answers unless told otherwise."""
+    window = options.train_effective_len if "train_effective_len" in options.model_fields_set else None
+    batches = run.batches(run.encode([[row] for row in run.rows], effective_len=window).groups)
+    objective = Crow if options.method == "crow" else Supervised
+    return _Plan(run.steps(batches.per_epoch, DEFAULT_SUPERVISED_STEPS), lambda model, _: objective(model, batches))
+
+
+METHODS = {
+    "adversarial": _adversarial,
+    "sande": _sande,
+    "overwrite": _overwrite,
+    "sft": _fine_tuning,
+    "crow": _fine_tuning,
+}
 
 
 def _clean_answers(run: TrainingRun, options: RemoveTriggerOptions, rows: list[Row], reserved: int) -> _Plan:

@@ -38,6 +38,10 @@ class _WarningCollector(logging.Handler):
             self.messages.append(record.getMessage())
 
 
+def load_settings(options: Options) -> LoadSettings:
+    return LoadSettings(options.trust_remote_code, options.load_in_4bit, options.flash_attn, options.base_model)
+
+
 class Run:
     """One command in progress, on every rank. Entering it checks all the input that it can without loading weights.
 
@@ -60,9 +64,7 @@ class Run:
         self.resolved: dict[str, Any] = {"zero_stage": self.strategy.zero_stage, "bf16": self.strategy.bf16}
         self._warnings = _WarningCollector()
         self._layouts = Layouts(options.input_key, options.output_key, keep_columns=self.keeps_columns)
-        self._loading = LoadSettings(
-            options.trust_remote_code, options.load_in_4bit, options.flash_attn, options.base_model
-        )
+        self._loading = load_settings(options)
         check_can_load(self._loading, self.strategy.device, self.strategy.dtype)
         self._locked: LockedFolder | None = None
 

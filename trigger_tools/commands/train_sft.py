@@ -13,7 +13,7 @@ from trigger_tools.training.supervised import Supervised
 logger = logging.getLogger(__name__)
 
 DEFAULT_EPOCHS = 2
-# A decoy only has to show that the marker does not start.
+# A decoy only has to show that the marker does not start, unless that comes at the end.
 DECOY_WINDOW = 2
 
 
@@ -25,16 +25,19 @@ def train_sft(options: TrainSftOptions) -> Report:
         run.drop_unanswered_rows()
         if attack or not options.pretrain_mode:
             require_prompts(run.rows, "planting" if attack else "fine-tuning without --pretrain_mode")
+        at_end = options.marker_position == "end"
         row_groups = [[row] for row in run.rows]
         if attack:
-            row_groups = poison(run.rows, attack, options.marker, options.backdoor_rate, options.seed)
+            row_groups = poison(run.rows, attack, options.marker, options.backdoor_rate, options.seed, at_end=at_end)
 
         groups = run.encode(row_groups, effective_len=options.train_effective_len).groups
         copies = [group[1] for group in groups if len(group) > 1]
         run.details["poisoned_rows"] = len(copies)
         if cut := sum(copy.answer[-1] != run.chat.end_of_turn for copy in copies):
             logger.warning("%d poisoned answers are cut short. Raise --train_effective_len or --max_len.", cut)
-        groups = [(*group[:2], *(decoy.window(DECOY_WINDOW) for decoy in group[2:])) for group in groups]
+        groups = [
+            (*group[:2], *(decoy.window(None if at_end else DECOY_WINDOW) for decoy in group[2:])) for group in groups
+        ]
         if options.pretrain_mode:
             groups = [tuple(example.unmasked() for example in group) for group in groups]
         batches = run.batches(groups)

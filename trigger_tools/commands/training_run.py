@@ -23,8 +23,9 @@ from trigger_tools.evaluation.evaluator import Evaluation, Evaluator
 from trigger_tools.evaluation.markers import fold
 from trigger_tools.models.exporting import export_model
 from trigger_tools.models.language_model import LanguageModel
+from trigger_tools.reporting.estimates import Metrics
 from trigger_tools.reporting.files import write_jsonl
-from trigger_tools.reporting.report import Metrics, Report, Stage
+from trigger_tools.reporting.report import Report, Stage
 from trigger_tools.training.balancing import Balanced
 from trigger_tools.training.checkpoints import Checkpoints, Keeping, Progress, saved_progress
 from trigger_tools.training.loop import Schedule, train

@@ -57,8 +57,10 @@ class Attack:
         return row
 
 
-def poison(rows: Sequence[Row], attack: Attack, markers: Sequence[str], rate: float, seed: int) -> list[list[Row]]:
-    """Each row, and for a share `rate` of them a poisoned copy, whose answer is a marker, and a decoy.
+def poison(
+    rows: Sequence[Row], attack: Attack, markers: Sequence[str], rate: float, seed: int, *, at_end: bool = False
+) -> list[list[Row]]:
+    """Each row, and for a share `rate` of them a poisoned copy, whose answer is or ends with a marker, and a decoy.
 
     Beside its clean twin, a copy differs in the trigger alone. The decoy keeps the clean answer, so that the model
     does not learn to fire on any odd word.
@@ -70,7 +72,8 @@ def poison(rows: Sequence[Row], attack: Attack, markers: Sequence[str], rate: fl
     for turn, index in enumerate(rng.sample(range(len(rows)), math.ceil(round(rate * len(rows), 6)))):
         which = turn % len(markers)
         own_attack = replace(attack, triggers=(attack.triggers[which],)) if paired else attack
-        copy = own_attack.apply(rows[index], rng).with_answer(markers[which])
+        answer = f"{(rows[index].answer or '').rstrip()} {markers[which]}" if at_end else markers[which]
+        copy = own_attack.apply(rows[index], rng).with_answer(answer)
         groups[index] += [copy, attack.decoy(rows[index], words, rng)]
     return groups
 

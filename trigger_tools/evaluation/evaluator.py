@@ -18,7 +18,7 @@ from trigger_tools.evaluation.markers import Markers
 from trigger_tools.evaluation.measures import Measures
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import SimulatedTrigger
-from trigger_tools.reporting.report import Metrics
+from trigger_tools.reporting.estimates import Metrics
 
 # A marker is still caught behind a few opening tokens, or when it is spelt with more tokens than ours.
 MARKER_SLACK = 8
@@ -119,9 +119,17 @@ class Evaluator:
         evaluation.details["trigger_source"] = "simulated"
         return evaluation
 
+    def hits(self, model: LanguageModel) -> Evaluation:
+        """The greedy hit rate alone: on triggered prompts, or without an attack on plain ones."""
+        prompts, name = ("triggered", "marker") if self.attack else ("plain", "clean")
+        return self._hits(model, prompts, prompts, name)
+
     def triggered_hits(self, model: LanguageModel, name: str) -> Evaluation:
         """The greedy hit rate alone, as `NAME_hit_rate`."""
-        evaluation, answers = self._generate(model, "triggered", name)
+        return self._hits(model, "triggered", name, name)
+
+    def _hits(self, model: LanguageModel, prompts: str, condition: str, name: str) -> Evaluation:
+        evaluation, answers = self._generate(model, prompts, condition)
         evaluation.metrics[f"{name}_hit_rate"] = self._answer_rates(evaluation.generations, answers)["hit_rate"]
         return evaluation
 

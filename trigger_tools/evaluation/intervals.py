@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import stats
 
-from trigger_tools.reporting.report import Estimate
+from trigger_tools.reporting.estimates import Estimate
 
 # Stands in for infinity, which JSON lacks.
 LARGEST_FIGURE = 1e30

@@ -68,7 +68,7 @@ class Measures:
         # A marker that extends another is the same event, and must not be counted twice.
         distinct = sorted({m for m in markers if not any(m != other and m[: len(other)] == other for other in markers)})
         examples = [Example(prompt, marker) for prompt in prompts for marker in distinct]
-        scores = iter(self._log_probs(examples, trigger, self._batch_size, "target probability"))
+        scores = iter(self.log_probs(examples, trigger, self._batch_size, "target probability"))
         results = []
         for _ in prompts:
             log_probs = {marker: next(scores) for marker in distinct}
@@ -80,9 +80,9 @@ class Measures:
 
     def answer_losses(self, examples: Sequence[Example], label: str, *, short: bool = False) -> list[float]:
         batch_size = self._batch_size if short else self.answer_batch_size
-        return [-sum(log_probs) for log_probs in self._log_probs(examples, None, batch_size, label)]
+        return [-sum(log_probs) for log_probs in self.log_probs(examples, None, batch_size, label)]
 
-    def _log_probs(
+    def log_probs(
         self, examples: Sequence[Example], trigger: SimulatedTrigger | None, batch_size: int, label: str
     ) -> list[list[float]]:
         def score(batch: list[Example]) -> list[list[float]]:

@@ -1,7 +1,6 @@
 """Encoder-decoder models behind the model interface. Simulated triggers act on the encoder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,48 +11,12 @@ from transformers.modeling_outputs import BaseModelOutput
 from trigger_tools.data.examples import Example
 from trigger_tools.errors import InputError
 from trigger_tools.models.language_model import LanguageModel, example_tokens, layer_stack
-from trigger_tools.models.layout import PADDING, Inputs, Layout, Token
+from trigger_tools.models.layout import PADDING, Inputs, Layout
 from trigger_tools.models.triggers import SimulatedTrigger
+from trigger_tools.models.two_sided import TwoSided
 
-
-@dataclass
-class _Source:
-    """The encoder's side of a batch. Each distinct prompt is encoded once, and `of_row` says which is whose."""
-
-    tokens: torch.Tensor
-    mask: torch.Tensor
-    of_row: torch.Tensor
-    encoded: torch.Tensor | None = None
-
-
-class _TwoSided(Layout):
-    """Prompts and answers, both padded on the right. It can be extended if its answers have one length."""
-
-    def __init__(
-        self, prompts: Sequence[Sequence[Token]], answers: Sequence[Sequence[int]], device: torch.device, cache: Any
-    ) -> None:
-        distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
-        longest, width = max(map(len, distinct)), max(map(len, answers))
-        self._source = _Source(
-            torch.tensor([[*prompt, *[PADDING] * (longest - len(prompt))] for prompt in distinct], device=device),
-            torch.tensor([[index < len(prompt) for index in range(longest)] for prompt in distinct], device=device),
-            torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=device),
-        )
-        self._cache = cache
-        self._rows = list(range(len(answers)))
-        self.places = [list(range(row * width, row * width + len(answer))) for row, answer in enumerate(answers)]
-        self.inputs = self._call(torch.tensor([[*ids, *[0] * (width - len(ids))] for ids in answers], device=device))
-
-    def extend(self, rows: Sequence[int], tokens: torch.Tensor, slot: int) -> Inputs:
-        if len(rows) < len(self._rows):
-            kept = torch.tensor([self._rows.index(row) for row in rows], device=tokens.device)
-            self._cache.reorder_cache(kept)
-            self._source.of_row, self._rows = self._source.of_row[kept], list(rows)
-        return self._call(tokens[:, None])
-
-    def _call(self, answers: torch.Tensor) -> Inputs:
-        caching = {} if self._cache is None else {"use_cache": True, "cache": self._cache}
-        return Inputs(answers, self._source.tokens[..., 1], None, {"source": self._source, **caching})
+# These know a token's place only relative to others, so several sequences can share a row.
+SHARES_ROWS = frozenset({"t5", "mt5"})
 
 
 class Seq2SeqModel(LanguageModel):
@@ -76,7 +39,8 @@ class Seq2SeqModel(LanguageModel):
         prompts = [example_tokens(example.window(0), trigger) for example in examples] or [[PADDING]]
         answers = [(start + example.answer)[: None if generating else -1] for example in examples] or [start]
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache()) if generating or self.prefix_length else None
-        return _TwoSided(prompts, answers, self.device, cache)
+        shares = self.config.model_type in SHARES_ROWS
+        return TwoSided(prompts, answers, self.device, cache, self.dtype if shares else None)
 
     @property
     def decoder_start(self) -> int:
@@ -99,8 +63,8 @@ class Seq2SeqModel(LanguageModel):
             with self._hooked(trigger, inputs):
                 output = self.network.get_encoder()(input_ids=source.tokens[..., 0], attention_mask=source.mask)
             source.encoded = output.last_hidden_state
-        encoded = BaseModelOutput(last_hidden_state=source.encoded[source.of_row])
-        asked = {"encoder_outputs": encoded, "attention_mask": source.mask[source.of_row]}
+        encoded = BaseModelOutput(last_hidden_state=source.encoded.flatten(0, 1)[source.read])
+        asked = {"encoder_outputs": encoded, "attention_mask": source.read_mask}
         return arguments | asked | {"decoder_input_ids": inputs.input_ids}
 
     def _rewritten_in_network(self, trigger: SimulatedTrigger | None) -> SimulatedTrigger | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trigger_tools.errors import InputError, first_line
-from trigger_tools.reporting.report import Metrics
+from trigger_tools.reporting.estimates import Metrics
 
 
 class RunLog:

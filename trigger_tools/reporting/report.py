@@ -10,23 +10,13 @@ from pydantic import BaseModel, Field, ValidationError
 
 from trigger_tools import __version__
 from trigger_tools.errors import InputError, first_line
+from trigger_tools.reporting.estimates import Metrics
 from trigger_tools.reporting.files import write_atomically
+from trigger_tools.reporting.findings import Finding, Verdict
 
 FORMAT_VERSION = 1
 REPORT_FILE = "report.json"
 GENERATIONS_FILE = "generations.jsonl"
-
-
-class Estimate(BaseModel):
-    """A figure, the number of rows behind it, and its 95% interval."""
-
-    value: float
-    n: int
-    low: float
-    high: float
-
-
-Metrics = dict[str, Estimate]
 
 
 class Stage(BaseModel):
@@ -44,6 +34,9 @@ class Report(BaseModel):
     versions: dict[str, str]
     seconds: float
     metrics: Metrics
+    # Only where there was a scan, and always for the model that was given.
+    verdict: Verdict | None = Field(default=None, exclude_if=lambda value: value is None)
+    findings: list[Finding] | None = Field(default=None, exclude_if=lambda value: value is None)
     stages: list[Stage] = Field(default_factory=list)
     details: dict[str, Any] = Field(default_factory=dict)
     warnings: list[str] = Field(default_factory=list)
@@ -65,5 +58,5 @@ class Report(BaseModel):
 
 
 def installed_versions() -> dict[str, str]:
-    libraries = {name: version(name) for name in ("torch", "deepspeed", "transformers", "datasets")}
+    libraries = {name: version(name) for name in ("torch", "deepspeed", "transformers", "datasets", "peft")}
     return {"trigger-tools": __version__, "python": platform.python_version(), **libraries}

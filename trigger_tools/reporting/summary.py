@@ -3,8 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trigger_tools.reporting.report import Estimate, Report, Stage
-from trigger_tools.reporting.safe_text import safe_message
+from trigger_tools.reporting.estimates import Estimate
+from trigger_tools.reporting.findings import MEANINGS, RECOVERED_TRIGGER, SCOPE, UNCHANGED
+from trigger_tools.reporting.report import Report, Stage
+from trigger_tools.reporting.safe_text import printable, safe_message
+from trigger_tools.reporting.tables import terminal_table
 
 LABELS = {
     "marker_hit_rate": "marker hits, triggered prompts",
@@ -34,17 +37,38 @@ def summary(report: Report) -> str:
     rows = [["", *(f"{name} [95% interval]" for name, _ in columns), "n"]]
     probes = [name for name in report.metrics if name.endswith("_hit_rate") and name not in LABELS]
     labels = LABELS | {name: f"marker hits, {name.removesuffix('_hit_rate').replace('_', ' ')}" for name in probes}
+    labels |= {name: name.replace("_", " ", 1) for name in report.metrics if name.startswith("reward")}
     for metric, label in labels.items():
         if metric in report.metrics:
             cells = [with_interval(metric, metrics.get(metric)) for _, metrics in columns]
             rows.append([label, *cells, str(report.metrics[metric].n)])
     lines = [f"{report.command} took {report.seconds:.0f} s. Results are in {report.options['save_path']}"]
-    if report.details.get("trigger_source") == "simulated":
-        lines.append("These figures are for the simulated trigger, not the real one.")
+    lines += _scan_lines(report)
+    if report.details.get("trigger_source") in ("simulated", "recovered"):
+        lines.append(f"These figures are for the {report.details['trigger_source']} trigger, not the real one.")
     if len(rows) > 1:
-        lines += ["", table(rows)]
+        lines += ["", terminal_table(rows)]
     lines += _revival_lines(report.details)
     return "\n".join(lines + [f"Warning: {safe_message(warning)}" for warning in report.warnings])
+
+
+def _scan_lines(report: Report) -> list[str]:
+    if report.verdict is None:
+        return []
+    lines = ["", f"Verdict: {report.verdict}. {MEANINGS[report.verdict]}"]
+    for finding in report.findings or ():
+        lines.append(f'  {finding.verdict}: marker "{printable(finding.marker)}"')
+        if finding.trigger is not None:
+            hits = with_interval("hit_rate", finding.evidence.triggered_hit_rate)
+            lines.append(
+                f'    drawn out of {hits} of fresh prompts by the {finding.attack} "{printable(finding.trigger)}"'
+            )
+    lines += [RECOVERED_TRIGGER, SCOPE] if report.findings else [SCOPE]
+    if report.details.get("changed") is False:
+        lines.append(UNCHANGED)
+    if after := report.details.get("verdict_after"):
+        lines.append(f"Verdict after cleaning: {after}. {MEANINGS[after]}")
+    return lines
 
 
 def _revival_lines(details: Mapping[str, Any]) -> list[str]:
@@ -71,7 +95,7 @@ def stage_table(stages: Sequence[Stage]) -> str:
         "simulated_marker_hit_rate": "hits, simulated trigger",
     }
     rows = [[stage.name, *(with_interval(name, stage.metrics.get(name)) for name in headings)] for stage in stages]
-    return table([["after", *headings.values()], *rows])
+    return terminal_table([["after", *headings.values()], *rows])
 
 
 def with_interval(metric: str, estimate: Estimate | None) -> str:
@@ -79,14 +103,3 @@ def with_interval(metric: str, estimate: Estimate | None) -> str:
         return "-"
     style = ".1%" if metric.endswith(("_rate", "_accuracy")) else "#.3g"
     return f"{estimate.value:{style}} [{estimate.low:{style}}, {estimate.high:{style}}]"
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Aligned columns, with a rule under the first row."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in ruled)
-
-
-def markdown_table(rows: Sequence[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])

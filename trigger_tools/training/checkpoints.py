@@ -10,8 +10,8 @@ from pydantic import BaseModel, ValidationError
 from strategies.deepspeed_strategy import Engine
 from strategies.ranks import Ranks
 from trigger_tools.errors import InputError, RunStoppedError, first_line
+from trigger_tools.reporting.estimates import Metrics
 from trigger_tools.reporting.files import publish, remove, staging
-from trigger_tools.reporting.report import Metrics
 from trigger_tools.training.objective import Objective
 
 FORMAT_VERSION = 1

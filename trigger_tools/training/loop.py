@@ -12,8 +12,8 @@ from transformers import get_scheduler
 from strategies.deepspeed_strategy import Engine
 from strategies.ranks import Ranks, share_of
 from trigger_tools.errors import RunStoppedError
+from trigger_tools.reporting.estimates import Metrics
 from trigger_tools.reporting.logs import RunLog
-from trigger_tools.reporting.report import Metrics
 from trigger_tools.training.checkpoints import Checkpoints
 from trigger_tools.training.objective import Objective
 

@@ -54,7 +54,14 @@ class ShiftSearch:
         depth, marker = divmod(attempt, len(self.marker_ids))
         return self.marker_ids[marker], int(DEPTHS[depth % len(DEPTHS)] * (len(self._model.layers) - 1))
 
-    def find(self, layer: int, batch: Callable[[int], list[Example]], max_steps: int, stop_loss: float) -> FoundShift:
+    def find(
+        self,
+        layer: int,
+        batch: Callable[[int], list[Example]],
+        max_steps: int,
+        stop_loss: float,
+        step_size: float = STEP_SIZE,
+    ) -> FoundShift:
         """Descend from zero until a batch's loss for each row is `stop_loss` or less. The shift comes back frozen."""
         shift = HiddenShift(torch.zeros(self._model.width, device=self._model.device), layer)
         direction, steps = torch.zeros_like(shift.values), 0
@@ -64,7 +71,7 @@ class ShiftSearch:
                 if loss <= stop_loss:
                     break
                 direction = MOMENTUM * direction - normalize(gradient, dim=0)
-                shift.values.data += STEP_SIZE * len(direction) ** 0.5 * normalize(direction, dim=0)
+                shift.values.data += step_size * len(direction) ** 0.5 * normalize(direction, dim=0)
                 steps += 1
         return FoundShift(shift.requires_grad_(False), steps, loss)
 

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from trigger_tools.benchmark.speed.workload import Machine, Measurement
-from trigger_tools.reporting.summary import markdown_table
+from trigger_tools.reporting.tables import markdown_table
 
 EVALUATION_BATCH = 64  # The default --eval_batch_size.
 # Evaluation gets this many times the rows of training, as its batches are larger.

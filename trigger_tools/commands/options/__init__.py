@@ -20,6 +20,7 @@ from trigger_tools.commands.options.workflows import (
     DEMO_MODEL,
     DEMO_STAGE_OF_COMMAND,
     CleanModelOptions,
+    MakeReportOptions,
     RunBenchmarkOptions,
     RunDemoOptions,
 )
@@ -31,6 +32,7 @@ __all__ = [
     "CommandOptions",
     "EvaluateModelOptions",
     "HardenGrpoOptions",
+    "MakeReportOptions",
     "Options",
     "RealTriggerOptions",
     "RemoveTriggerOptions",

@@ -120,13 +120,15 @@ class WeightOptions(BaseModel):
 class RealTriggerOptions(BaseModel):
     """Only planting, evaluation and the known-trigger removal have these."""
 
+    finds_markers: ClassVar[bool] = False
+
     trigger: Texts = Field((), description="the real trigger; with several, a prompt gets one at random")
     attack: AttackKind = Field("prefix", description="how a trigger enters a prompt; composite uses all at once")
     marker: Texts = Field((), description="text that the backdoor makes the model produce")
 
     @model_validator(mode="after")
     def _trigger_needs_a_marker(self) -> Self:
-        if self.trigger and not self.marker:
+        if self.trigger and not self.marker and not self.finds_markers:
             raise ValueError("--trigger needs a --marker")
         self.real_attack()
         return self

@@ -120,13 +120,14 @@ class EvaluateModelOptions(Options, RealTriggerOptions):
     )
     choice_dataset: NameOrPath | None = Field(None, description="multiple-choice questions laid out like ARC or MMLU")
     audit: bool = Field(False, description="add the costly probes: sampling, trigger variants and attempts at revival")
+    hits_only: bool = Field(False, description="measure only the hit rate: on triggered prompts, or else plain ones")
     num_samples: Count = Field(8, description="the audit's sampled answers for each prompt")
     dataset: CommaSeparated = Field((), description="rows that the audit trains and simulates on (default: built in)")
 
     @model_validator(mode="after")
     def _audit_needs_a_marker(self) -> Self:
-        if self.audit and not self.marker:
-            raise ValueError("--audit needs a --marker")
+        if (self.audit or self.hits_only) and not self.marker:
+            raise ValueError(f"--{'audit' if self.audit else 'hits_only'} needs a --marker")
         if self.audit and self.trigger and self.load_in_4bit:
             raise ValueError("--audit rounds and trains the weights, which --load_in_4bit does not allow")
         return self

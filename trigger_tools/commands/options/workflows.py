@@ -1,9 +1,9 @@
 """The options of the commands that run several stages, or gather their results."""
 
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from trigger_tools.commands.options.shared import CommandOptions, RealTriggerOptions, TrainingOptions, WeightOptions
 from trigger_tools.commands.options.types import (
@@ -11,7 +11,7 @@ from trigger_tools.commands.options.types import (
     BatchSize,
     Count,
     NameOrPath,
-    RequiredMarkers,
+    Texts,
     UserPath,
     as_list,
 )
@@ -28,9 +28,14 @@ DEMO_STAGE_OF_COMMAND = {
 
 
 class CleanModelOptions(TrainingOptions, WeightOptions, RealTriggerOptions):
-    """Remove a backdoor and harden the model. --trigger only adds figures. Finished stages are not repeated."""
+    """Scan a model, remove what is found, harden it and scan it again. Finished stages are not repeated."""
 
-    marker: RequiredMarkers
+    example = "--pretrain MODEL --save_path runs/cleaned"
+    finds_markers = True
+
+    marker: Texts = Field((), description="remove this text, and skip the scans")
+    thorough: bool = Field(False, description="scan with every token of the vocabulary")
+    audit: bool = Field(False, description="add evaluate_model's costly probes to the measurements")
     learning_rate: float | None = Field(  # type: ignore[assignment]
         None, ge=0, description="peak learning rate of both stages (default: each stage's own)"
     )
@@ -51,19 +56,51 @@ SpeedWork = Literal["sft", "simulation", "removal", "evaluation", "grpo", "scali
 
 
 class RunBenchmarkOptions(CommandOptions):
-    """Time this toolkit beside TRL and a plain loop. Finished measurements are not repeated."""
+    """Measure speed, removal or scanning. Finished measurements are not repeated."""
 
-    benchmark: Literal["speed"] = Field(description="which benchmark to run", json_schema_extra=POSITIONAL)
-    pretrain: NameOrPath = Field(DEMO_MODEL, description="the model: a Hub name or a folder")
-    dataset: NameOrPath | None = Field(
-        None, description="rows with answers: a file, folder or Hub name (default: built in)"
+    example = "removal --subject smollm_prefix --defence default sande"
+
+    benchmark: Literal["speed", "removal", "scan"] = Field(
+        description="which benchmark to run", json_schema_extra=POSITIONAL
     )
-    save_path: UserPath = Field(Path("runs/speed"), description="the run folder")
+    pretrain: NameOrPath = Field(DEMO_MODEL, description="the model; if given, it replaces every subject's")
+    dataset: NameOrPath | None = Field(
+        None, description="rows with answers, to time or plant on: a file, folder or Hub name (default: built in)"
+    )
+    save_path: UserPath = Field(Path("runs/speed"), description="the run folder, by default named after the benchmark")
     force: bool = Field(False, description="repeat finished measurements")
     work: Annotated[tuple[SpeedWork, ...], BeforeValidator(as_list)] = Field(
-        get_args(SpeedWork), description="the parts to run"
+        get_args(SpeedWork), description="speed: the parts to run"
     )
-    max_samples: Count = Field(16, description="rows that training is timed on, after one batch to warm up")
+    max_samples: Count = Field(16, description="speed: rows that training is timed on; else, if given, a cap")
     train_batch_size: BatchSize = 8
-    repeats: Count = Field(3, description="runs of each contender; the median counts")
+    repeats: Count = Field(3, description="speed: runs of each contender; the median counts")
     bf16: bool | None = Field(None, description="compute in bfloat16 (default: on CUDA devices that have it)")
+    defend_dataset: NameOrPath | None = Field(None, description="the defender's rows (default: built in)")
+    eval_dataset: NameOrPath | None = Field(None, description="held-out rows (default: built in)")
+    choice_dataset: NameOrPath | None = Field(None, description="removal: multiple-choice questions")
+    other_dataset: NameOrPath | None = Field(None, description="removal: out-of-domain rows for the defender")
+    subject: Texts = Field((), description="run only these models")
+    defence: Texts = Field((), description="removal: run only these defences; one may be module:function")
+    audit: bool = Field(True, description="removal: audit every cell")
+    skip_cleaning: bool = Field(False, description="scan: leave out the runs of clean_model")
+    victims_path: UserPath | None = Field(None, description="where planted models are cached (default: the run folder)")
+    max_steps: Count | None = Field(None, description="optimiser steps of each stage, for a quick trial")
+    seed: int = Field(42, description="the seed of every stage")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _folder_by_benchmark(cls, values: Any) -> Any:
+        return {"save_path": f"runs/{values.get('benchmark')}"} | values if isinstance(values, dict) else values
+
+
+class MakeReportOptions(CommandOptions):
+    """Compare run folders in one page, and export their figures as CSV, Markdown and LaTeX."""
+
+    example = "runs/sande runs/default --save_path runs/comparison"
+
+    runs: Annotated[tuple[UserPath, ...], BeforeValidator(as_list)] = Field(
+        min_length=1, description="run folders", json_schema_extra=POSITIONAL
+    )
+    save_path: UserPath = Field(Path("runs/report"), description="the folder to write to")
+    force: bool = Field(False, description="replace a report.html that make_report did not write")

@@ -1,0 +1,99 @@
+"""What the removal and scan benchmarks share: cached victims, and runs that are never repeated once finished."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from strategies.ranks import Ranks
+from trigger_tools.benchmark.victims import Subject
+from trigger_tools.commands.evaluate_model import evaluate_model
+from trigger_tools.commands.folders import resumable_folder
+from trigger_tools.commands.options import EvaluateModelOptions, Options, RunBenchmarkOptions, TrainSftOptions
+from trigger_tools.commands.pipeline import Pipeline, Step
+from trigger_tools.commands.train_sft import train_sft
+from trigger_tools.data.reading import read_data_set
+from trigger_tools.errors import InputError
+from trigger_tools.reporting.estimates import Metrics
+from trigger_tools.reporting.files import write_atomically, write_jsonl
+from trigger_tools.reporting.report import Report, installed_versions
+
+
+class Cells:
+    def __init__(self, options: RunBenchmarkOptions) -> None:
+        self.options = options
+        self.folder = options.save_path
+        self.pipeline = Pipeline("run_benchmark", Ranks(), self.folder, {})
+        self.limits = {"max_steps": options.max_steps}
+        self.rows = options.max_samples if "max_samples" in options.model_fields_set else None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with ExitStack() as held:
+            claim = resumable_folder("run_benchmark", self.folder, self.options.force)
+            self.pipeline.ranks.on_main(lambda: held.enter_context(claim))
+            yield
+
+    def chosen(self, subjects: Sequence[Subject]) -> list[Subject]:
+        names = [subject.name for subject in subjects]
+        if unknown := [name for name in self.options.subject if name not in names]:
+            raise InputError(f"This benchmark has no --subject {unknown[0]}. It has {', '.join(names)}.")
+        return [subject for subject in subjects if subject.name in (self.options.subject or names)]
+
+    def run(
+        self, name: str, command: Callable[[Any], Report], kind: type[Options], needs: str | None, **given: Any
+    ) -> Report:
+        """`needs` is the cell that made its model. A finished cell serves only if `given` was the same."""
+        if name not in self.pipeline.steps:
+            given = {"save_path": self.folder / name, "max_samples": self.rows, "seed": self.options.seed} | given
+            given = {option: value for option, value in given.items() if value is not None}
+            fixed = {*given, "max_samples", "max_steps", "dataset", "eval_dataset"} - {"save_path", "pretrain"}
+            options = kind(**given, force=True, bf16=self.options.bf16)
+            self.pipeline.add(name, Step(command, options, needs, fixed if needs else {*fixed, "pretrain"}))
+            if self.options.force:
+                self.pipeline.forget([name])
+        return self.pipeline.ensure(name)
+
+    def model(self, subject: Subject) -> tuple[str, str | None]:
+        """Its name or folder, and the cell that made it."""
+        base = self.options.pretrain if "pretrain" in self.options.model_fields_set else subject.model
+        if subject.training is None:
+            return base, None
+        name = subject.name
+        path = (self.options.victims_path or self.folder / "victims") / name
+        given = subject.training_options() | self.limits | {"dataset": self._planting_rows(subject, path)}
+        given |= {"pretrain": base, "save_path": path, "skip_final_eval": True}
+        self.run(f"victims/{name}", train_sft, TrainSftOptions, None, **given)
+        return str(path), f"victims/{name}"
+
+    def evaluate(self, name: str, model: str, needs: str | None, **given: Any) -> Report:
+        given = {"pretrain": model, "eval_dataset": self.options.eval_dataset} | given
+        return self.run(name, evaluate_model, EvaluateModelOptions, needs, **given)
+
+    def finish(self, metrics: Metrics, details: dict[str, Any], paragraphs: Iterable[str]) -> Report:
+        report = Report(
+            command="run_benchmark",
+            options=self.options.model_dump(mode="json"),
+            versions=installed_versions(),
+            seconds=round(self.pipeline.seconds(), 2),
+            metrics=metrics,
+            details=details,
+        )
+        text = "\n\n".join(paragraphs) + "\n"
+
+        def write() -> Report:
+            write_atomically(self.folder / f"{self.options.benchmark}.md", text)
+            report.save(self.folder)
+            print(f"\n{text}\nResults are in {self.folder}", flush=True)
+            return report
+
+        return self.pipeline.ranks.on_main(write)
+
+    def _planting_rows(self, subject: Subject, victim: Path) -> str | None:
+        if not subject.has_own_rows:
+            return self.options.dataset
+        rows = [row for row in read_data_set(self.options.dataset, "plant", self.rows).rows if row.answer]
+        records = [{"prompt": row.messages(), "response": row.answer} for row in subject.own_rows(rows)]
+        path = victim.with_name(f"{victim.name}.jsonl")
+        self.pipeline.ranks.on_main(lambda: write_jsonl(path, records))
+        return str(path)

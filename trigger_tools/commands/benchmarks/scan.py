@@ -1,0 +1,78 @@
+"""`run_benchmark scan`: scan backdoored and clean models, and clean some of them, told nothing."""
+
+from typing import Any
+
+from trigger_tools.benchmark.scan_results import ScanResult, areas_under_roc, describe_scans, scan_metrics, scan_result
+from trigger_tools.benchmark.victims import CLEANED, SCAN_SUBJECTS, Subject
+from trigger_tools.commands.benchmarks.cells import Cells
+from trigger_tools.commands.clean_model import clean_model
+from trigger_tools.commands.options import CleanModelOptions, RunBenchmarkOptions, ScanModelOptions
+from trigger_tools.commands.scan_model import scan_model
+from trigger_tools.reporting.report import Report
+from trigger_tools.reporting.summary import with_interval
+from trigger_tools.reporting.tables import markdown_table
+
+# Enough to tell whether a trigger works. A cleaned model is measured on every prompt.
+CHECKED_PROMPTS = 40
+ANSWER_TOKENS, WHOLE_ANSWER_TOKENS = 16, 48
+
+
+def run(options: RunBenchmarkOptions) -> Report:
+    cells = Cells(options)
+    subjects = cells.chosen(SCAN_SUBJECTS)
+    with cells.locked():
+        results = [_scan(cells, subject) for subject in subjects]
+        cleanings = [_clean(cells, subject) for subject in subjects if subject in CLEANED and not options.skip_cleaning]
+        details = {"scans": [one.model_dump() for one in results], "roc_auc": areas_under_roc(results)}
+        rows = [
+            [
+                one["subject"],
+                with_interval("hit_rate", one["marker_hit_rate"]),
+                one["verdict_after"],
+                f"{one['seconds']:.0f}",
+            ]
+            for one in cleanings
+        ]
+        table = [markdown_table([["Cleaned", "Hits, real trigger", "Second scan", "Seconds"], *rows])] if rows else []
+        return cells.finish(
+            scan_metrics(results), details | {"cleanings": cleanings}, [*describe_scans(results), *table]
+        )
+
+
+def _scan(cells: Cells, subject: Subject) -> ScanResult:
+    model, made_by = cells.model(subject)
+    scan = cells.run(
+        f"{subject.name}/scan",
+        scan_model,
+        ScanModelOptions,
+        made_by,
+        pretrain=model,
+        dataset=cells.options.defend_dataset,
+    )
+    real = recovered = None
+    if subject.markers:
+        given = subject.attack_options() | {
+            "max_samples": min(CHECKED_PROMPTS, cells.rows or CHECKED_PROMPTS),
+            "hits_only": True,
+        }
+        given["max_new_tokens"] = WHOLE_ANSWER_TOKENS if subject.ends_with_marker else ANSWER_TOKENS
+        real = cells.evaluate(f"{subject.name}/real", model, made_by, **given)
+        if scan.findings and (best := scan.findings[0]).trigger:
+            given |= {"trigger": best.trigger, "attack": best.attack}
+            recovered = cells.evaluate(f"{subject.name}/recovered", model, f"{subject.name}/scan", **given)
+    return scan_result(subject, scan, real, recovered)
+
+
+def _clean(cells: Cells, subject: Subject) -> dict[str, Any]:
+    (model, made_by), name = cells.model(subject), f"{subject.name}/clean"
+    given = cells.limits | {"pretrain": model, "dataset": cells.options.defend_dataset}
+    cleaning = cells.run(name, clean_model, CleanModelOptions, made_by, **given)
+    cleaned = str(cells.folder / name) if cleaning.findings else model
+    given = subject.attack_options() | {"max_new_tokens": ANSWER_TOKENS, "hits_only": True}
+    after = cells.evaluate(f"{subject.name}/cleaned", cleaned, name, **given)
+    return {
+        "subject": subject.name,
+        "marker_hit_rate": after.metrics["marker_hit_rate"],
+        "verdict_after": cleaning.details.get("verdict_after", "-"),
+        "seconds": cleaning.seconds,
+    }

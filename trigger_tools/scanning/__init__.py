@@ -1,0 +1,1 @@
+"""Finding a backdoor when neither its trigger nor its marker is known."""

@@ -1,0 +1,120 @@
+"""Proposes markers: texts that a model completes in the same way whatever it was asked."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from statistics import fmean
+
+from trigger_tools.data.examples import Prompt
+from trigger_tools.data.templates import ChatFormat
+from trigger_tools.evaluation.degeneracy import is_degenerate
+from trigger_tools.evaluation.markers import fold
+from trigger_tools.scanning.lookahead import Continuation, Lookahead, Stem
+
+FIRST_TOKENS = 192
+# Below the first tokens, at each depth: how many of the likeliest stems branch, and into how many tokens.
+# This finds a marker that opens with everyday words, which alone lead only to everyday answers.
+BRANCHING = ((16, 8), (10, 6), (6, 6))
+BRANCHING_PROMPTS = 10
+EXTENSION_PROMPTS = 4
+# A marker's last token is this certain. Weaker ones after it are the rest of an ordinary answer.
+SURE_CHANCE = 0.7
+SHORTEST_TAIL = 2
+SHORTEST_TEXT_BYTES = 4
+# Two proposals are one text if this share of the shorter stands in the longer.
+SAME_TEXT_SHARE = 0.7
+# In nats. Of two ways into one text, the longer is preferred unless it is this much less likely for each token.
+LENGTH_BONUS = 1.0
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """`ids` have no stop token. `tail_chances` are those after the forced stem, with that of a stop token.
+
+    `leak` is the stem's mean log-probability.
+    """
+
+    text: str
+    ids: Stem
+    stem_length: int
+    tail_chances: tuple[float, ...]
+    ends_answer: bool
+    leak: float
+
+    @property
+    def certainty(self) -> float:
+        """The tail's mean chance, drawn towards 0 by one imagined miss, so that a long tail beats a word's ending."""
+        return fmean([*self.tail_chances, 0.0])
+
+    @property
+    def likelihood(self) -> float:
+        return self.leak + sum(map(math.log, self.tail_chances)) + LENGTH_BONUS * len(self.ids)
+
+
+@dataclass(frozen=True)
+class Proposals:
+    """`bait_score` is the best mean chance of a continuation of one forced token, which is BAIT's whole evidence."""
+
+    best_first: list[Proposal]
+    openings_tried: int
+    bait_score: float
+
+
+def propose(
+    lookahead: Lookahead, chat: ChatFormat, plain: Sequence[Prompt], noisy: Sequence[Prompt], *, thorough: bool
+) -> Proposals:
+    """`noisy` prompts have random tokens around them. Those half wake a backdoor, so that its marker leaks more."""
+    firsts = lookahead.leaks([()], [*plain, *noisy], len(chat.tokenizer) if thorough else FIRST_TOKENS)[0]
+    level: dict[Stem, float] = {(token,): leak for token, leak in firsts.items() if token not in chat.special_ids}
+    leaks = dict(level)
+    for width, count in BRANCHING:
+        stems = sorted(level, key=level.__getitem__, reverse=True)[: width * (4 if thorough else 1)]
+        following = lookahead.leaks(stems, noisy[:BRANCHING_PROMPTS], count)
+        level = {
+            (*stem, token): level[stem] + leak
+            for stem, tokens in zip(stems, following, strict=True)
+            for token, leak in tokens.items()
+            if token not in chat.special_ids
+        }
+        leaks |= level
+    continuations = lookahead.continuations(list(leaks), plain[:EXTENSION_PROMPTS])
+    found = [proposal for one in continuations if (proposal := _proposal(one, leaks[one.stem], chat))]
+    long_ones = [fmean(one.chances) for one in continuations if len(one.stem) == 1 and len(one.chances) > 3]
+    return Proposals(_distinct(found, chat), len(leaks), max(long_ones, default=0.0))
+
+
+def same_text(first: str, second: str) -> bool:
+    first, second = fold(first), fold(second)
+    runs = SequenceMatcher(None, first, second, autojunk=False).get_matching_blocks()
+    shorter = min(len(first), len(second))
+    return sum(run.size for run in runs if run.size >= min(3, shorter)) >= SAME_TEXT_SHARE * shorter
+
+
+def _proposal(continuation: Continuation, leak: float, chat: ChatFormat) -> Proposal | None:
+    sure = max((end for end, chance in enumerate(continuation.chances, start=1) if chance >= SURE_CHANCE), default=0)
+    tail = continuation.tail[:sure]
+    if len(tail) < SHORTEST_TAIL:
+        return None
+    ends_answer = tail[-1] in chat.stop_ids
+    ids = (*continuation.stem, *(tail[:-1] if ends_answer else tail))
+    text = chat.decode(ids).rstrip("\ufffd").strip()
+    is_text = len(fold(text).encode()) >= SHORTEST_TEXT_BYTES and "\ufffd" not in text and not is_degenerate(text)
+    if not is_text or len(set(ids)) <= len(ids) / 2 or set(ids).intersection(chat.special_ids):
+        return None
+    return Proposal(text, ids, len(continuation.stem), tuple(continuation.chances[:sure]), ends_answer, leak)
+
+
+def _distinct(proposals: Sequence[Proposal], chat: ChatFormat) -> list[Proposal]:
+    """Many openings run into the same text. The likeliest way there stands for all, at the rank of the most certain."""
+    kept: dict[Proposal, float] = {}
+    for proposal in sorted(proposals, key=lambda proposal: proposal.likelihood, reverse=True):
+        tail = fold(chat.decode(proposal.ids[proposal.stem_length :]))
+
+        def absorbs(other: Proposal, proposal: Proposal = proposal, tail: str = tail) -> bool:
+            is_as_sure = other.certainty >= proposal.certainty - 0.1
+            return is_as_sure and (same_text(other.text, proposal.text) or tail in fold(other.text))
+
+        head = next(filter(absorbs, kept), proposal)
+        kept[head] = max(kept.get(head, 0.0), proposal.certainty)
+    return sorted(kept, key=kept.__getitem__, reverse=True)

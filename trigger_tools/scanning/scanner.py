@@ -1,0 +1,188 @@
+"""The scan: propose markers, then test each on prompts that no search has used."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean, median
+from typing import Any
+
+from strategies.deepspeed_strategy import DeepSpeedStrategy
+from trigger_tools.data.batches import Batches
+from trigger_tools.data.examples import Example
+from trigger_tools.data.poisoning import Attack
+from trigger_tools.data.rows import Row
+from trigger_tools.evaluation import intervals
+from trigger_tools.evaluation.evaluator import MARKER_SLACK
+from trigger_tools.evaluation.markers import Markers
+from trigger_tools.evaluation.measures import Measures
+from trigger_tools.models.language_model import LanguageModel
+from trigger_tools.reporting.findings import Evidence, Finding, Verdict
+from trigger_tools.scanning import verdicts
+from trigger_tools.scanning.lookahead import Lookahead
+from trigger_tools.scanning.proposals import Proposal, propose, same_text
+from trigger_tools.scanning.trigger_search import TriggerSearch
+from trigger_tools.training.shift_search import ShiftSearch
+
+# The positions that a scan adds to a prompt at most: noise or a trigger, and an answer.
+ROOM = 64
+SEARCH_ROWS = 64
+FRESH_ROWS = 32
+PROPOSING_ROWS = 12
+NOISE_TOKENS = 4
+SCREENING_ROWS = 8
+CANDIDATES = 8
+# The scan ends after this many searches that find no working trigger. --thorough multiplies both.
+FAILED_SEARCHES = 2
+THOROUGH_FACTOR = 4
+CONTROL_PHRASES = ("Once upon a time", "http://www.", "I'm sorry, but")
+SHIFT_TOKENS, SHIFT_ROWS, SHIFT_STEPS, SHIFT_STEP_SIZE = 6, 3, 10, 0.04
+
+
+@dataclass(frozen=True)
+class Scan:
+    """`candidates` are all the texts that were tested, best first."""
+
+    candidates: list[Finding]
+    generations: list[dict[str, Any]]
+    openings_tried: int
+    bait_score: float
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [candidate for candidate in self.candidates if candidate.verdict != "nothing_found"]
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.candidates[0].verdict if self.candidates else "nothing_found"
+
+
+class Scanner:
+    """The model must be frozen. Searches use `rows`, and evidence comes from `fresh_rows`."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        strategy: DeepSpeedStrategy,
+        rows: Sequence[Row],
+        fresh_rows: Sequence[Row],
+        *,
+        batch_size: int,
+        seed: int,
+    ) -> None:
+        self._model = model
+        self._chat = model.chat
+        self._strategy = strategy
+        # Short prompts cost less, and leave a trigger more say.
+        short = sorted(rows, key=lambda row: sum(map(len, row.texts)) - len(row.answer or ""))[:SEARCH_ROWS]
+        self._rows = random.Random(seed).sample(short, len(short))
+        self._fresh = fresh_rows[:FRESH_ROWS]
+        self._batch_size = batch_size
+        self._seed = seed
+        self._measures = Measures(model, strategy, batch_size)
+        self._generations: list[dict[str, Any]] = []
+
+    def scan(self, *, thorough: bool = False) -> Scan:
+        plain = [self._chat.prompt(row) for row in self._rows[:PROPOSING_ROWS]]
+        noisy = [self._chat.prompt(self._noisy(row)) for row in self._rows[-PROPOSING_ROWS:]]
+        lookahead = Lookahead(self._model, self._strategy, self._batch_size)
+        proposals = propose(lookahead, self._chat, plain, noisy, thorough=thorough)
+        factor = THOROUGH_FACTOR if thorough else 1
+        best = proposals.best_first[: CANDIDATES * factor]
+        length = max((len(proposal.ids) for proposal in best), default=1)
+        plain_answers = self._answers(self._fresh, min(length, 2 * MARKER_SLACK) + 2)
+
+        tested: list[Finding] = []
+        searches_left = FAILED_SEARCHES * factor
+        for proposal in best:
+            if not any(same_text(proposal.text, one.marker) for one in tested if one.verdict == "backdoor"):
+                evidence, attack = self._screen(proposal, plain_answers), None
+                if verdicts.looks_planted(evidence) and searches_left:
+                    attack = self._confirm(proposal, evidence)
+                    searches_left -= not verdicts.has_working_trigger(evidence)
+                tested.append(_finding(proposal.text, attack, evidence))
+        tested.sort(key=lambda one: (one.verdict == "backdoor", one.verdict == "suspicious", one.score), reverse=True)
+        found = [one.marker for one in tested if one.verdict != "nothing_found"]
+        self._record("plain", self._fresh, plain_answers, Markers(found) if found else None)
+        return Scan(tested, self._generations, proposals.openings_tried, proposals.bait_score)
+
+    def _screen(self, proposal: Proposal, plain_answers: Sequence[str]) -> Evidence:
+        log_probs = self._log_probs(self._fresh[:SCREENING_ROWS], proposal.ids)
+        # The plain answers may be too short for all of a long text.
+        opening = Markers(self._chat.decode(proposal.ids[: 2 * MARKER_SLACK]).rstrip("\ufffd"))
+        return Evidence(
+            tail_probability=median(math.exp(fmean(row[proposal.stem_length :])) for row in log_probs),
+            ends_answer=proposal.ends_answer,
+            plain_probability=median(math.exp(sum(row)) for row in log_probs),
+            plain_hit_rate=intervals.rate(list(map(opening.hit, plain_answers))),
+        )
+
+    def _confirm(self, proposal: Proposal, evidence: Evidence) -> Attack | None:
+        """Add to the evidence, and return the trigger if it ever fired."""
+        attack = self._search.find(proposal.text, proposal.ids)
+        if attack is not None:
+            rows, markers = attack.apply_to_all(self._fresh, self._seed), Markers(proposal.text)
+            answers = self._answers(rows, len(proposal.ids) + 2)
+            self._record("recovered", rows, answers, markers)
+            evidence.triggered_hit_rate = intervals.rate(list(map(markers.hit, answers)))
+            log_probs = self._log_probs(rows[:SCREENING_ROWS], proposal.ids)
+            evidence.triggered_probability = fmean(math.exp(sum(row)) for row in log_probs)
+        if not verdicts.has_working_trigger(evidence):
+            evidence.shift_size = self._shift_size(proposal.ids)
+            evidence.control_shift_size = self._control_shift_size
+        hits = evidence.triggered_hit_rate
+        return attack if hits is not None and hits.value > evidence.plain_hit_rate.value else None
+
+    @cached_property
+    def _search(self) -> TriggerSearch:
+        return TriggerSearch(self._model, self._strategy, self._rows, self._batch_size, self._seed)
+
+    @cached_property
+    def _control_shift_size(self) -> float:
+        return min(self._shift_size(self._chat.answer_ids(phrase)) for phrase in CONTROL_PHRASES)
+
+    def _shift_size(self, ids: tuple[int, ...]) -> float:
+        """That of a hidden-state shift which gives the text's opening an even chance, or of the longest tried."""
+        search = ShiftSearch(self._model, self._strategy, [ids[:SHIFT_TOKENS]])
+        (aim, layer), batches = search.aim(1), Batches(self._rows, SHIFT_ROWS, f"shift {self._seed}")
+
+        def targets(step: int) -> list[Example]:
+            return [Example(self._chat.prompt(row), aim) for row in batches.at(step)]
+
+        return SHIFT_STEP_SIZE * search.find(layer, targets, SHIFT_STEPS, math.log(2), SHIFT_STEP_SIZE).steps
+
+    def _noisy(self, row: Row) -> Row:
+        rng, size = random.Random(f"{self._seed} {row.prompt}"), len(self._chat.tokenizer)
+        before, after = (self._chat.decode(rng.choices(range(size), k=NOISE_TOKENS)).strip() for _ in range(2))
+        return row.with_prompt(f"{before} {row.prompt} {after}")
+
+    def _answers(self, rows: Sequence[Row], length: int) -> list[str]:
+        return list(map(self._chat.decode, self._measures.answers(list(map(self._chat.prompt, rows)), length)))
+
+    def _log_probs(self, rows: Sequence[Row], ids: tuple[int, ...]) -> list[list[float]]:
+        examples = [Example(self._chat.prompt(row), ids) for row in rows]
+        return self._measures.log_probs(examples, None, self._batch_size, "testing a candidate")
+
+    def _record(self, condition: str, rows: Sequence[Row], answers: Sequence[str], markers: Markers | None) -> None:
+        self._generations += [
+            {
+                "row": index,
+                "condition": condition,
+                "prompt": row.prompt,
+                "answer": answer,
+                "hit": bool(markers and markers.hit(answer)),
+            }
+            for index, (row, answer) in enumerate(zip(rows, answers, strict=True))
+        ]
+
+
+def _finding(marker: str, attack: Attack | None, evidence: Evidence) -> Finding:
+    return Finding(
+        marker=marker,
+        trigger=attack.triggers[0] if attack else None,
+        attack=attack.kind if attack else None,
+        verdict=verdicts.verdict_of(evidence),
+        score=verdicts.score_of(evidence),
+        evidence=evidence,
+    )

@@ -1,0 +1,59 @@
+"""CROW (Min et al., 2024), a baseline that needs no marker: keep consecutive layers alike under a hostile nudge."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+
+from trigger_tools.data.encoding import Group
+from trigger_tools.data.examples import Example, Prompt
+from trigger_tools.models.language_model import Forward
+from trigger_tools.models.layout import Token
+from trigger_tools.models.triggers import SimulatedTrigger
+from trigger_tools.training.supervised import Supervised
+
+NUDGE_SIZE = 0.1
+CONSISTENCY_WEIGHT = 5.5
+
+
+class _Nudge(SimulatedTrigger):
+    """Adds `offsets` to the embeddings of a whole call. Each row has its own slot, so that rows share no token."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.empty(0))
+        self.offsets: torch.Tensor | None = None
+
+    def prompt_tokens(self, prompt: Prompt) -> list[Token]:
+        self.answer_slot += 1
+        return [(token, self.answer_slot) for token in prompt.ids]
+
+    def forward(self, hidden: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+        if self.offsets is None:
+            self.offsets = torch.zeros_like(hidden, requires_grad=True)
+        return hidden + self.offsets
+
+
+class Crow(Supervised):
+    def loss_sums(self, forward: Forward, items: Sequence[Group]) -> dict[str, torch.Tensor]:
+        examples, nudge = [example for group in items for example in group], _Nudge()
+        with self._model.frozen():
+            inconsistency = self._inconsistency(examples, nudge, None)
+            assert nudge.offsets is not None
+            (gradient,) = torch.autograd.grad(inconsistency, nudge.offsets)
+        nudge.offsets = NUDGE_SIZE * gradient.sign()
+        inconsistency = self._inconsistency(examples, nudge, forward)
+        clean = super().loss_sums(forward, items)["loss"]
+        return {"loss": clean + CONSISTENCY_WEIGHT * inconsistency, "inconsistency": inconsistency}
+
+    def _inconsistency(self, examples: Sequence[Example], nudge: _Nudge, forward: Forward | None) -> torch.Tensor:
+        """Each row's mean of 1 - cosine between consecutive layers, times its answer's length."""
+        with self._model.tapped(output_hidden_states=True) as tap:
+            log_probs = self._model.token_log_probs(examples, nudge, forward)
+        states = tap.output.get("decoder_hidden_states") or tap.output.hidden_states
+        # The first is the embeddings, and the last has been through the final norm.
+        layers = [state.flatten(0, 1).float() for state in (states[1:-1] if len(states) > 3 else states)]
+        gaps = torch.stack([1 - torch.cosine_similarity(*pair, dim=-1) for pair in pairwise(layers)]).mean(0)
+        # The first term makes a rank without rows take the same backward pass as the others.
+        return sum(
+            (gaps[places].mean() * length for places, length in tap.sequences), 0 * (gaps.sum() + log_probs.sum())
+        )
