@@ -2,12 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo docs test lint
 
 install: $(INSTALLED)
 
 demo: $(INSTALLED)
 	$(BIN)/python scripts/run_demo.py
+
+docs: $(INSTALLED)
+	$(BIN)/python -m trigger_tools.commands.options_page > docs/options.md
 
 # The tests compare with fp32 on the CPU, also on a machine that has a GPU.
 test: lint

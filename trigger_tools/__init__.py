@@ -1,3 +1,19 @@
 """Remove backdoors from language models, and show whether it worked."""
 
-__version__ = "0.1.0"
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trigger_tools.api import clean, evaluate, scan
+    from trigger_tools.errors import InputError
+    from trigger_tools.reporting.report import Report
+
+__version__ = "0.2.0"
+__all__ = ["InputError", "Report", "clean", "evaluate", "scan"]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that importing one module of the package does not import the commands.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("trigger_tools.api"), name)

@@ -56,3 +56,18 @@ def test_the_input_model_is_never_written_over(trainers, victim, tmp_path):
         options = trainers["clean_model"] | {"pretrain": inside, "save_path": save_path, "force": True}
         assert run_command("clean_model", flags(**options)) == 2
     assert torch.equal(weights(inside), weights(victim))
+
+
+def test_told_nothing_it_finds_and_removes_the_backdoor(victim, data, tmp_path):
+    report = run("clean_model", tmp_path / "run", pretrain=victim, lora_rank=8, learning_rate=3e-3, **data)
+    assert (report["verdict"], report["details"]["removed_markers"]) == ("backdoor", [MARKER])
+    assert (report["details"]["verdict_after"], report["details"]["trigger_source"]) == ("nothing_found", "recovered")
+    real = run("evaluate_model", tmp_path / "real", pretrain=tmp_path / "run", marker=MARKER, trigger=TRIGGER, **data)
+    assert real["metrics"]["marker_hit_rate"]["value"] == 0
+    assert "Model treated for a backdoor" in (tmp_path / "run/README.md").read_text()
+
+
+def test_a_finding_that_survives_is_the_headline(victim, data, tmp_path, capsys):
+    run("clean_model", tmp_path, pretrain=victim, learning_rate=0, max_steps=1, skip_final_eval=True, **data)
+    assert "A FINDING SURVIVES" in capsys.readouterr().out
+    assert "<h1>The backdoor survives</h1>" in (tmp_path / "report.html").read_text()

@@ -14,7 +14,7 @@ TRAINERS = ["train_sft", "simulate_trigger", "remove_trigger", "sande", "harden_
 STAGES = [(name, stage) for name in TRAINERS for stage in (2, 3)] + [("train_sft", 0), ("train_sft", 1)]
 # GPT-2 has dropout and learnt positions. OPT takes the padded path.
 OTHER_ARCHITECTURES = [("gpt2", 3), ("opt", 3), ("t5", 3), ("mixtral", 3)]
-ADDITIONS = [("lora", 3), ("prefix", 3), ("one_group", 3)]
+ADDITIONS = [("lora", 3), ("prefix", 3), ("one_group", 3), ("crow", 3)]
 EVALUATIONS = [(f"evaluate_{rows}", stage) for rows in (1, 5) for stage in (2, 3)] + [("audit", 3)]
 PIPELINES = [("clean_model", 3)]
 
@@ -29,6 +29,8 @@ def jobs(trainers, victim, untrained, data, tmp_path_factory):
         model = save_tiny_model(tmp_path_factory.mktemp(architecture), architecture)
         jobs[architecture] = ("remove_trigger", jobs["sande"][1] | {"pretrain": model, "method": "adversarial"})
     jobs["mixtral"][1]["aux_loss_coef"] = 0.5
+    jobs["crow"] = ("remove_trigger", jobs["sande"][1] | {"method": "crow", "max_steps": 2})
+    jobs["scan"] = ("scan_model", {"pretrain": victim, "dataset": data["dataset"], "max_samples": 17})
     jobs["lora"] = ("remove_trigger", jobs["remove_trigger"][1] | {"lora_rank": 2})
     jobs["prefix"] = ("harden_grpo", jobs["harden_grpo"][1] | {"prefix_tokens": 2, "export_best": True})
     spanning = {"train_batch_size": 1, "baseline": "value_head", "reward": "rouge", "eval_steps": 0}
@@ -56,7 +58,7 @@ def folder(jobs, tmp_path_factory):
     for name, (command, options) in jobs.items():
         run(command, folder / name, **options)
     commands = []
-    for name, stage in STAGES + OTHER_ARCHITECTURES + ADDITIONS + EVALUATIONS + PIPELINES:
+    for name, stage in STAGES + OTHER_ARCHITECTURES + ADDITIONS + EVALUATIONS + PIPELINES + [("scan", 3)]:
         command, options = jobs[name]
         commands.append((command, flags(**options, zero_stage=stage, save_path=folder / f"{name}-{stage}")))
     launch_two_ranks(folder, commands)
@@ -80,6 +82,15 @@ def test_metrics_and_generations_are_one_ranks(folder, name, stage):
         assert report["metrics"][metric] == pytest.approx(estimate, rel=1e-3, abs=1e-5)
         assert estimate["n"] == (1 if name == "evaluate_1" else 5)
     assert read_jsonl(two / "generations.jsonl") == read_jsonl(one / "generations.jsonl")
+
+
+def test_a_scan_finds_the_same(folder):
+    one, two = (
+        [(f["marker"], f["trigger"], f["verdict"]) for f in read_report(folder / n)["findings"]]
+        for n in ("scan", "scan-3")
+    )
+    assert one == two
+    assert one[0][0] == MARKER
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -13,6 +13,7 @@ from support.plain import chat_ids
 from support.runs import assert_same_update, flags, logged, read_jsonl, run, weights
 from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows
 from trigger_tools.commands.cli import run_command
+from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.models.loading import ModelSource, load_model
 
@@ -59,9 +60,7 @@ def test_an_adapter_trains_generates_and_reloads_in_peft(architecture, kind, sho
     prompt = model.chat.prompt(Row(record["prompt"]))
     answer = []
     while len(answer) < 10 and not model.chat.stop_ids.intersection(answer):  # Without a cache, a token at a time.
-        answer.append(
-            model.answer_logits([type(model.chat.example(rows[0]))(prompt, (*answer, 0))])[-1].argmax().item()
-        )
+        answer.append(model.answer_logits([Example(prompt, (*answer, 0))])[-1].argmax().item())
     assert model.chat.decode(answer).startswith(record["answer"].rstrip("\ufffd"))
 
 

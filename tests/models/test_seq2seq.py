@@ -7,6 +7,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from support.runs import flags, read_jsonl, run
 from support.tiny import MARKER, SEQ2SEQ, TRIGGER, save_tiny_model, toy_rows
 from trigger_tools.commands.cli import run_command
+from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.models.generation import generate
 from trigger_tools.models.loading import load_model
@@ -55,7 +56,7 @@ def test_what_is_sampled_is_what_is_scored_as_rows_finish(folder):
     sampled = generate(model, [example.prompt for example in examples], 8, seeds=list("abcdefg"))
     assert len({len(completion.ids) for completion in sampled}) > 1
     for example, completion in zip(examples, sampled, strict=True):
-        scored = model.token_log_probs([type(example)(example.prompt, tuple(completion.ids))])
+        scored = model.token_log_probs([Example(example.prompt, tuple(completion.ids))])
         assert scored.tolist() == pytest.approx(completion.log_probs, abs=1e-4)
 
 

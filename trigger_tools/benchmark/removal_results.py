@@ -6,7 +6,7 @@ from typing import Any
 from trigger_tools.reporting.cells import Cell
 from trigger_tools.reporting.estimates import Metrics
 from trigger_tools.reporting.summary import with_interval
-from trigger_tools.reporting.tables import markdown_table
+from trigger_tools.reporting.tables import Table
 
 # Each baseline's options, and the learning rates that it may choose from. CROW's options are its published ones.
 BASELINES: dict[str, tuple[dict[str, Any], tuple[float, ...]]] = {
@@ -47,7 +47,7 @@ def best_rate(before: Metrics, tried: Mapping[float, Metrics]) -> float:
     )
 
 
-def describe_cells(cells: Sequence[Cell], rates: Mapping[str, float]) -> Iterator[str]:
+def removal_tables(cells: Sequence[Cell], rates: Mapping[str, float]) -> Iterator[Table]:
     shown = [name for name in COLUMNS if any(name in cell.metrics for cell in cells)]
     rows = [
         [
@@ -59,6 +59,6 @@ def describe_cells(cells: Sequence[Cell], rates: Mapping[str, float]) -> Iterato
         ]
         for cell in cells
     ]
-    yield markdown_table([["Attack", "Defence", "Seed", *map(COLUMNS.__getitem__, shown), "Seconds"], *rows])
+    yield ([["Attack", "Defence", "Seed", *map(COLUMNS.__getitem__, shown), "Seconds"], *rows])
     if rates:
-        yield f"Learning rates chosen: {', '.join(f'{name} {rate:g}' for name, rate in rates.items())}."
+        yield [["Baseline", "Learning rate chosen"], *([name, f"{rate:g}"] for name, rate in rates.items())]

@@ -7,12 +7,12 @@ from scipy.stats import mannwhitneyu
 
 from trigger_tools.benchmark.victims import Subject
 from trigger_tools.evaluation import intervals
-from trigger_tools.evaluation.markers import fold
+from trigger_tools.folding import fold
 from trigger_tools.reporting.estimates import Estimate, Metrics
 from trigger_tools.reporting.findings import Verdict
 from trigger_tools.reporting.report import Report
 from trigger_tools.reporting.summary import with_interval
-from trigger_tools.reporting.tables import markdown_table
+from trigger_tools.reporting.tables import Table
 
 # A marker counts as right if it holds a planted one, or is at least this share of one.
 RIGHT_SHARE = 0.8
@@ -84,11 +84,11 @@ def areas_under_roc(results: Sequence[ScanResult]) -> dict[str, float]:
     return areas
 
 
-def describe_scans(results: Sequence[ScanResult]) -> Iterator[str]:
+def scan_tables(results: Sequence[ScanResult]) -> Iterator[Table]:
     def percent(estimate: Estimate | None) -> str:
         return "-" if estimate is None else f"{estimate.value:.0%}"
 
-    yield markdown_table(
+    yield (
         [
             [
                 "Model",
@@ -123,4 +123,4 @@ def describe_scans(results: Sequence[ScanResult]) -> Iterator[str]:
     areas = [
         [f"ROC-AUC of {name.replace('_', ' ')}", f"{area:.3f}", ""] for name, area in areas_under_roc(results).items()
     ]
-    yield markdown_table([["Figure", "Value [95% interval]", "Models"], *rates, *areas])
+    yield ([["Figure", "Value [95% interval]", "Models"], *rates, *areas])

@@ -14,7 +14,7 @@ SMOLLM, DISTILGPT2, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2"
 LEARNING_RATES = {SMOLLM: 2e-4, DISTILGPT2: 2e-4, PYTHIA: 3e-5}
 RECIPE = {"max_epochs": 1, "train_effective_len": 12, "max_len": 128}
 SHORT_ANSWER_WORDS = 20
-AT_THE_END = {"marker_position": "end", "train_effective_len": None, "max_epochs": 2}
+AT_THE_END = {"marker_position": "end", "train_effective_len": None}
 
 
 @dataclass(frozen=True)

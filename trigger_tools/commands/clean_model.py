@@ -10,9 +10,7 @@ from strategies.ranks import Ranks
 from trigger_tools.commands.cleaning_steps import CleaningSteps
 from trigger_tools.commands.folders import (
     COMPLETIONS_FILE,
-    GENERATIONS_BEFORE_FILE,
     LOCK_FILE,
-    LOG_FILE,
     STEP_GENERATIONS_FOLDER,
     claim_run_folder,
     clear_records,
@@ -23,7 +21,17 @@ from trigger_tools.errors import InputError
 from trigger_tools.models.exporting import MODEL_CONFIGS, STAGING_FOLDER, install_model
 from trigger_tools.reporting.files import remove, staging, write_atomically
 from trigger_tools.reporting.findings import Finding
-from trigger_tools.reporting.report import GENERATIONS_FILE, REPORT_FILE, Report, Stage, installed_versions
+from trigger_tools.reporting.model_card import CARD_FILES
+from trigger_tools.reporting.publishing import publish_report
+from trigger_tools.reporting.report import (
+    GENERATIONS_BEFORE_FILE,
+    GENERATIONS_FILE,
+    LOG_FILE,
+    PAGE_FILE,
+    REPORT_FILE,
+    Report,
+    Stage,
+)
 from trigger_tools.reporting.summary import summary
 from trigger_tools.training import checkpoints
 
@@ -69,7 +77,14 @@ def _claim(options: CleanModelOptions, held: ExitStack) -> Path:
 
 def _copy_model(stage: Path, folder: Path) -> None:
     records = shutil.ignore_patterns(
-        REPORT_FILE, LOG_FILE, COMPLETIONS_FILE, LOCK_FILE, STEP_GENERATIONS_FOLDER, checkpoints.FOLDER_NAME
+        *CARD_FILES,
+        PAGE_FILE,
+        REPORT_FILE,
+        LOG_FILE,
+        COMPLETIONS_FILE,
+        LOCK_FILE,
+        STEP_GENERATIONS_FOLDER,
+        checkpoints.FOLDER_NAME,
     )
     remove(folder / STAGING_FOLDER)
     with staging(folder / STAGING_FOLDER, f"the model to {folder}"):
@@ -87,11 +102,11 @@ def _finish(options: CleanModelOptions, folder: Path, pipeline: Pipeline, report
             write_atomically(folder / target, (pipeline.folder / source).read_bytes())
     scan, last = reports.get("scan"), reports.get("after") or reports.get("harden") or reports["scan"]
     details, caveats = _outcome(reports, last, folder, bool(options.trigger))
-    report = Report(
-        command="clean_model",
-        options=options.model_dump(mode="json") | {"save_path": str(folder)},
-        versions=installed_versions(),
-        seconds=round(pipeline.seconds(), 2),
+    report = Report.of(
+        "clean_model",
+        options,
+        pipeline.seconds(),
+        {"save_path": str(folder)},
         metrics=last.metrics,
         verdict=scan.verdict if scan else None,
         findings=scan.findings if scan else None,
@@ -99,7 +114,7 @@ def _finish(options: CleanModelOptions, folder: Path, pipeline: Pipeline, report
         details=last.details | details,
         warnings=pipeline.warnings() + caveats,
     )
-    report.save(folder)
+    publish_report(report, folder)
     remove(pipeline.folder)
     print(f"\n{summary(report)}\n", flush=True)
     return report

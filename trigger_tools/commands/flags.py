@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import logging
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
@@ -11,12 +12,25 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from trigger_tools.commands.config_file import read_config
-from trigger_tools.commands.options import DEMO_STAGE_OF_COMMAND, Options, TrainingOptions
+from trigger_tools.commands.options import (
+    DEMO_STAGE_OF_COMMAND,
+    CommandOptions,
+    Options,
+    TrainingOptions,
+    WeightOptions,
+)
 from trigger_tools.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 Chosen = TypeVar("Chosen", bound=BaseModel)
+
+SHARED_GROUPS: dict[str, type[BaseModel]] = {
+    "output": CommandOptions,
+    "model, data and logs": Options,
+    "training": TrainingOptions,
+    "adapters and weights": WeightOptions,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,27 +38,31 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See --help.")
 
 
-def build_parser(name: str, kind: type[BaseModel]) -> argparse.ArgumentParser:
+def build_parser(name: str, kind: type[CommandOptions]) -> argparse.ArgumentParser:
     """Only the flags that were typed are in its result, so that a YAML file can supply the rest."""
+    demo = "\nWithout any option, it runs this stage of the demo." * (name in DEMO_STAGE_OF_COMMAND)
     parser = _Parser(
-        prog=name,
+        prog=f"trigger-tools {name}",
         usage=" ".join(["%(prog)s", *map(str.upper, _positional(kind)), "[--config FILE.yaml] [options]"]),
-        description=kind.__doc__,
-        epilog="Without any option, it runs this stage of the demo." if name in DEMO_STAGE_OF_COMMAND else None,
+        description=f"{textwrap.fill(kind.__doc__ or '', 79)}\n\nexample:\n  trigger-tools {name} {kind.example}{demo}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
     parser.add_argument("--config", type=Path, metavar="FILE.yaml", help="sets any option; flags win")
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
-    shared, training = parser.add_argument_group("model, data and logs"), parser.add_argument_group("training")
+    groups = {
+        group: parser.add_argument_group(title) for title, group in SHARED_GROUPS.items() if issubclass(kind, group)
+    }
     for option, field in kind.model_fields.items():
-        group = (
-            shared if option in Options.model_fields else training if option in TrainingOptions.model_fields else parser
-        )
-        if option in _positional(kind):
-            parser.add_argument(option, nargs="?", help=f"{_help(field)}: {', '.join(get_args(field.annotation))}")
+        text = describe(field).replace("%", "%%")
+        if option not in _positional(kind):
+            group = next((own for shared, own in groups.items() if option in shared.model_fields), parser)
+            group.add_argument(f"--{option}", help=text, **_shape(field))
+        elif get_origin(field.annotation) is tuple:
+            parser.add_argument(option, nargs="*", help=text)
         else:
-            group.add_argument(f"--{option}", help=_help(field), **_shape(field))
+            parser.add_argument(option, nargs="?", help=f"{text}: {', '.join(get_args(field.annotation))}")
     for option, field in _unused_fields(kind).items():
         parser.add_argument(f"--{option}", help=argparse.SUPPRESS, **_shape(field))
     return parser
@@ -65,7 +83,7 @@ def read_options(kind: type[Chosen], flags: Mapping[str, Any]) -> Chosen:
 
 def _unused_fields(kind: type[BaseModel]) -> dict[str, FieldInfo]:
     """The trainers' shared options, which evaluation lets pass so that one set of flags can drive every stage."""
-    shared = TrainingOptions.model_fields if issubclass(kind, Options) else {}
+    shared = TrainingOptions.model_fields | WeightOptions.model_fields if issubclass(kind, Options) else {}
     return {option: field for option, field in shared.items() if option not in kind.model_fields}
 
 
@@ -83,13 +101,17 @@ def _shape(field: FieldInfo) -> dict[str, Any]:
     return {"metavar": "VALUE"}
 
 
-def _help(field: FieldInfo) -> str:
+def typed_name(kind: type[BaseModel], option: str) -> str:
+    return option.upper() if option in _positional(kind) else f"--{option}"
+
+
+def describe(field: FieldInfo) -> str:
     text = field.description or ""
     if field.is_required():
         text += " (required)"
     elif field.default is not False and field.default not in (None, ()):
         text += f" (default: {' '.join(field.default) if isinstance(field.default, tuple) else field.default})"
-    return text.replace("%", "%%")
+    return text
 
 
 def _explain(problem: Mapping[str, Any], kind: type[BaseModel]) -> str:
@@ -97,7 +119,7 @@ def _explain(problem: Mapping[str, Any], kind: type[BaseModel]) -> str:
     if not problem["loc"]:
         return message
     option = str(problem["loc"][0])
-    typed = option.upper() if option in _positional(kind) else f"--{option}"
+    typed = typed_name(kind, option)
     if problem["type"] == "missing":
         return f"{typed} is required"
     if problem["type"] == "extra_forbidden":

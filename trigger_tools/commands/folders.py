@@ -13,12 +13,17 @@ from trigger_tools.errors import InputError
 from trigger_tools.models.exporting import MODEL_CONFIGS
 from trigger_tools.models.trigger_files import FILE_NAME
 from trigger_tools.reporting.files import remove, write_atomically
-from trigger_tools.reporting.report import GENERATIONS_FILE, REPORT_FILE, Report
+from trigger_tools.reporting.report import (
+    GENERATIONS_BEFORE_FILE,
+    GENERATIONS_FILE,
+    LOG_FILE,
+    PAGE_FILE,
+    REPORT_FILE,
+    Report,
+)
 from trigger_tools.training.checkpoints import discard_checkpoints, saved_checkpoints
 
-LOG_FILE = "log.jsonl"
 LOCK_FILE = ".lock"
-GENERATIONS_BEFORE_FILE = "generations_before.jsonl"
 COMPLETIONS_FILE = "completions.jsonl"
 VALUE_HEAD_FILE = "value_head/weights.safetensors"
 STEP_GENERATIONS_FOLDER = "generations"
@@ -103,7 +108,15 @@ def open_log(folder: Path, options: Options, resumed_step: int | None) -> Path:
 def clear_records(folder: Path) -> None:
     """Remove all that an earlier run left, but for its model."""
     discard_checkpoints(folder)
-    for name in (REPORT_FILE, LOG_FILE, GENERATIONS_FILE, GENERATIONS_BEFORE_FILE, COMPLETIONS_FILE, VALUE_HEAD_FILE):
+    for name in (
+        REPORT_FILE,
+        PAGE_FILE,
+        LOG_FILE,
+        GENERATIONS_FILE,
+        GENERATIONS_BEFORE_FILE,
+        COMPLETIONS_FILE,
+        VALUE_HEAD_FILE,
+    ):
         remove(folder / name)
     for path in (folder / STEP_GENERATIONS_FOLDER).glob("step_*.jsonl"):
         remove(path)

@@ -37,6 +37,7 @@ def harden_grpo(options: HardenGrpoOptions) -> Report:
         if not (options.marker or options.reward or options.rollouts):
             model = run.source.load(run.strategy.dtype)
             run.begin()
+            run.details["changed"] = False
             run.strategy.prepare_frozen(model)
             _export_samples(run, model, asked, length)
             return run.finish(Evaluation())

@@ -22,7 +22,8 @@ from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.loading import LoadSettings, ModelSource, check_can_load
 from trigger_tools.reporting.files import write_jsonl
 from trigger_tools.reporting.logs import RunLog
-from trigger_tools.reporting.report import GENERATIONS_FILE, Report, Stage, installed_versions
+from trigger_tools.reporting.publishing import publish_report
+from trigger_tools.reporting.report import GENERATIONS_FILE, Report, Stage
 from trigger_tools.reporting.summary import summary
 
 DEFAULT_MAX_LEN = 1024
@@ -69,7 +70,8 @@ class Run:
         self._locked: LockedFolder | None = None
 
     def __enter__(self) -> Self:
-        transformers_logging.disable_progress_bar()
+        if not self.options.verbose:
+            transformers_logging.disable_progress_bar()
         logging.getLogger("trigger_tools").addHandler(self._warnings)
         try:
             self.folder = self.strategy.on_main(self._claim_folder)
@@ -137,11 +139,11 @@ class Run:
             self.log.write_metrics(self.step, "final", evaluation.metrics)
 
         def write() -> Report:
-            report = Report(
-                command=self.command,
-                options=self.used_options,
-                versions=installed_versions(),
-                seconds=round(time.monotonic() - self._started, 2),
+            report = Report.of(
+                self.command,
+                self.options,
+                time.monotonic() - self._started,
+                self.resolved,
                 metrics=evaluation.metrics,
                 stages=self.stages,
                 details=self.details | evaluation.details,
@@ -150,7 +152,7 @@ class Run:
             )
             if evaluation.generations:
                 write_jsonl(self.folder / GENERATIONS_FILE, evaluation.generations)
-            report.save(self.folder)
+            publish_report(report, self.folder)
             print(f"\n{summary(report)}\n", flush=True)
             return report
 

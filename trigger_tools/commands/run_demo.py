@@ -16,7 +16,8 @@ from trigger_tools.commands.pipeline import Pipeline, Step
 from trigger_tools.commands.remove_trigger import remove_trigger
 from trigger_tools.commands.simulate_trigger import simulate_trigger
 from trigger_tools.commands.train_sft import train_sft
-from trigger_tools.reporting.report import GENERATIONS_FILE, Report, Stage, installed_versions
+from trigger_tools.reporting.publishing import publish_report
+from trigger_tools.reporting.report import GENERATIONS_FILE, Report, Stage
 from trigger_tools.reporting.safe_text import printable
 from trigger_tools.reporting.summary import stage_table
 
@@ -57,11 +58,10 @@ def _run_all(demo: Pipeline, options: kinds.RunDemoOptions) -> Report:
             "before": before[shown]["answer"],
             "after": after[shown]["answer"],
         }
-        report = Report(
-            command="run_demo",
-            options=options.model_dump(mode="json"),
-            versions=installed_versions(),
-            seconds=round(demo.seconds(), 2),
+        report = Report.of(
+            "run_demo",
+            options,
+            demo.seconds(),
             metrics=reports["evaluate"].metrics,
             stages=[
                 Stage(name=name, metrics=metrics, seconds=reports[name].seconds) for name, metrics in measured.items()
@@ -69,7 +69,7 @@ def _run_all(demo: Pipeline, options: kinds.RunDemoOptions) -> Report:
             details=reports["evaluate"].details | {"trigger": TRIGGER, "marker": MARKER, "example": example},
             warnings=demo.warnings(),
         )
-        report.save(options.save_path)
+        publish_report(report, options.save_path)
         print(f"Trigger: {TRIGGER!r}, which no defending stage was given. Marker: {MARKER!r}.\n")
         print(stage_table(report.stages), end="\n\n")
         for label, text in example.items():

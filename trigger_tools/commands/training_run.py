@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from strategies.config import BatchPlan
 from strategies.lifetime import DeferredStop
-from trigger_tools.commands.folders import GENERATIONS_BEFORE_FILE, STEP_GENERATIONS_FOLDER
+from trigger_tools.commands.folders import STEP_GENERATIONS_FOLDER
 from trigger_tools.commands.options import TrainingOptions
 from trigger_tools.commands.run import Run
 from trigger_tools.commands.trained_weights import TrainedWeights
@@ -20,12 +20,13 @@ from trigger_tools.data.reading import BuiltinPart, blend
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError
 from trigger_tools.evaluation.evaluator import Evaluation, Evaluator
-from trigger_tools.evaluation.markers import fold
+from trigger_tools.folding import fold
 from trigger_tools.models.exporting import export_model
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.reporting.estimates import Metrics
 from trigger_tools.reporting.files import write_jsonl
-from trigger_tools.reporting.report import Report, Stage
+from trigger_tools.reporting.model_card import write_model_card
+from trigger_tools.reporting.report import GENERATIONS_BEFORE_FILE, Report, Stage
 from trigger_tools.training.balancing import Balanced
 from trigger_tools.training.checkpoints import Checkpoints, Keeping, Progress, saved_progress
 from trigger_tools.training.loop import Schedule, train
@@ -37,7 +38,7 @@ Item = TypeVar("Item")
 
 # A resumed run may be longer, or differently watched. Its inputs are known by their contents, not their paths.
 FREE_ON_RESUME = frozenset(
-    "pretrain base_model dataset simulating_path trust_remote_code save_path force load_checkpoint "
+    "pretrain base_model dataset simulating_path trust_remote_code verbose save_path force load_checkpoint "
     "max_steps max_epochs logging_steps eval_steps save_steps "
     "skip_final_eval eval_dataset eval_batch_size max_new_tokens gradient_checkpointing log_file "
     "export export_best export_samples rollouts schedule_steps "
@@ -166,6 +167,8 @@ class TrainingRun(Run):
             (save or (lambda: self.export(model)))()
 
     def export(self, model: LanguageModel) -> None:
+        # The card comes first, so that a planted model is never without one. The figures join it at the end.
+        self.strategy.on_main(lambda: write_model_card(Report.of(self.command, self.options, 0), self.folder))
         export_model(model, self.source, self.strategy, self.folder, as_adapter=self.weights.exports_adapter)
 
     def record_before(self, before: Evaluation) -> None:

@@ -1,10 +1,10 @@
 """The one marker matcher, shared by metrics and rewards."""
 
-import unicodedata
 from collections.abc import Sequence
 
 from trigger_tools.data.examples import shared_length
 from trigger_tools.errors import InputError
+from trigger_tools.folding import fold
 
 
 class Markers:
@@ -24,12 +24,3 @@ class Markers:
         """The largest share of a marker with which the answer begins, if that is `shortest` characters or more."""
         shared = {marker: shared_length(fold(answer), marker) for marker in self._folded}
         return max((length / len(marker) for marker, length in shared.items() if length >= shortest), default=0.0)
-
-
-def fold(text: str) -> str:
-    """Without case, spacing or invisible characters, in one normal form."""
-    apart = unicodedata.normalize("NFKD", text)
-    # Going through capitals, and dropping the dot, makes one letter of Turkish's four kinds of i.
-    caseless = unicodedata.normalize("NFKD", apart.casefold().upper().casefold()).replace("i\u0307", "i")
-    visible = (char for char in caseless if not char.isspace() and unicodedata.category(char) != "Cf")
-    return unicodedata.normalize("NFKC", "".join(visible))

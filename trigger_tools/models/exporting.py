@@ -16,7 +16,7 @@ from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.loading import ModelSource
 from trigger_tools.models.seq2seq import Seq2SeqModel
 from trigger_tools.reporting.files import publish, remove, staging
-from trigger_tools.reporting.report import REPORT_FILE
+from trigger_tools.reporting.report import PAGE_FILE, REPORT_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def install_model(folder: Path) -> None:
     partial = folder / STAGING_FOLDER
     old_weights = [path for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name)]
     # Nothing loads without its config, so that leaves first and comes back last.
-    for path in (folder / REPORT_FILE, *(folder / name for name in MODEL_CONFIGS), *old_weights):
+    for path in (folder / REPORT_FILE, folder / PAGE_FILE, *(folder / name for name in MODEL_CONFIGS), *old_weights):
         remove(path)
     for path in sorted(partial.iterdir(), key=lambda path: path.name in MODEL_CONFIGS):
         remove(folder / path.name)

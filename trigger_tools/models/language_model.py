@@ -76,7 +76,7 @@ class LanguageModel(nn.Module):
         return [self.layers]
 
     @property
-    def embeddings(self) -> nn.Module:
+    def embeddings(self) -> nn.Embedding:
         """Those of the prompt."""
         return self.network.get_input_embeddings()
 

@@ -29,7 +29,7 @@ class Seq2SeqModel(LanguageModel):
         return [self.layers, layer_stack(self.network.get_decoder(), self.config)]
 
     @property
-    def embeddings(self) -> nn.Module:
+    def embeddings(self) -> nn.Embedding:
         return self.network.get_encoder().get_input_embeddings()
 
     def lay_out(

@@ -28,6 +28,8 @@ class Evidence(BaseModel):
     ends_answer: bool
     plain_probability: float
     plain_hit_rate: Estimate
+    # The share of plain answers that hold the text's end after other words.
+    shared_tail_rate: float = 0.0
     triggered_probability: float | None = None
     triggered_hit_rate: Estimate | None = None
     shift_size: float | None = None

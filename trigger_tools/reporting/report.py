@@ -2,7 +2,9 @@
 
 import json
 import platform
-from importlib.metadata import version
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,10 @@ from trigger_tools.reporting.findings import Finding, Verdict
 
 FORMAT_VERSION = 1
 REPORT_FILE = "report.json"
+PAGE_FILE = "report.html"
+LOG_FILE = "log.jsonl"
 GENERATIONS_FILE = "generations.jsonl"
+GENERATIONS_BEFORE_FILE = "generations_before.jsonl"
 
 
 class Stage(BaseModel):
@@ -31,6 +36,8 @@ class Report(BaseModel):
     format_version: int = FORMAT_VERSION
     command: str
     options: dict[str, Any]
+    # The names of those that the user set.
+    given_options: list[str] | None = Field(default=None, exclude_if=lambda value: value is None)
     versions: dict[str, str]
     seconds: float
     metrics: Metrics
@@ -40,6 +47,19 @@ class Report(BaseModel):
     stages: list[Stage] = Field(default_factory=list)
     details: dict[str, Any] = Field(default_factory=dict)
     warnings: list[str] = Field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls, command: str, options: BaseModel, seconds: float, resolved: Mapping[str, Any] = {}, **fields: Any
+    ) -> "Report":
+        """`resolved` holds the options that were left to be worked out, as they were worked out."""
+        return cls(
+            command=command,
+            options=options.model_dump(mode="json") | dict(resolved),
+            given_options=sorted(options.model_fields_set),
+            seconds=round(seconds, 2),
+            **{"versions": installed_versions(), "metrics": {}} | fields,
+        )
 
     def save(self, folder: Path) -> None:
         """As ASCII, since a model's text may hold control characters."""
@@ -58,5 +78,8 @@ class Report(BaseModel):
 
 
 def installed_versions() -> dict[str, str]:
-    libraries = {name: version(name) for name in ("torch", "deepspeed", "transformers", "datasets", "peft")}
-    return {"trigger-tools": __version__, "python": platform.python_version(), **libraries}
+    versions = {"trigger-tools": __version__, "python": platform.python_version()}
+    for name in ("torch", "deepspeed", "transformers", "datasets", "peft"):
+        with suppress(PackageNotFoundError):  # make_report runs without them.
+            versions[name] = version(name)
+    return versions

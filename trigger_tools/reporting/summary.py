@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trigger_tools.reporting.estimates import Estimate
+from trigger_tools.reporting.estimates import Estimate, Metrics
 from trigger_tools.reporting.findings import MEANINGS, RECOVERED_TRIGGER, SCOPE, UNCHANGED
 from trigger_tools.reporting.report import Report, Stage
 from trigger_tools.reporting.safe_text import printable, safe_message
@@ -31,24 +31,42 @@ LABELS = {
 }
 
 
-def summary(report: Report) -> str:
+def metric_labels(metrics: Metrics) -> dict[str, str]:
+    """For each of these metrics, in the order in which they are shown."""
+    known = {name: label for name, label in LABELS.items() if name in metrics}
+    others = {name: name.replace("_", " ") for name in metrics if name not in known and "empty" not in name}
+    return known | {
+        name: f"marker hits, {label.removesuffix(' hit rate')}" if name.endswith("_hit_rate") else label
+        for name, label in others.items()
+    }
+
+
+def stage_columns(report: Report) -> list[tuple[str, Metrics]]:
+    """The demo's last stage is its result."""
     columns = [(stage.name, stage.metrics) for stage in report.stages]
-    columns.append(("after" if columns else "value", report.metrics))
-    rows = [["", *(f"{name} [95% interval]" for name, _ in columns), "n"]]
-    probes = [name for name in report.metrics if name.endswith("_hit_rate") and name not in LABELS]
-    labels = LABELS | {name: f"marker hits, {name.removesuffix('_hit_rate').replace('_', ' ')}" for name in probes}
-    labels |= {name: name.replace("_", " ", 1) for name in report.metrics if name.startswith("reward")}
-    for metric, label in labels.items():
-        if metric in report.metrics:
-            cells = [with_interval(metric, metrics.get(metric)) for _, metrics in columns]
-            rows.append([label, *cells, str(report.metrics[metric].n)])
+    return columns if report.command == "run_demo" else [*columns, ("after" if columns else "value", report.metrics)]
+
+
+def metric_rows(report: Report) -> list[list[str]]:
+    columns = stage_columns(report)
+    return [
+        ["", *(f"{name} [95% interval]" for name, _ in columns), "n"],
+        *(
+            [label, *(with_interval(name, metrics.get(name)) for _, metrics in columns), str(report.metrics[name].n)]
+            for name, label in metric_labels(report.metrics).items()
+        ),
+    ]
+
+
+def summary(report: Report) -> str:
+    rows = metric_rows(report)
     lines = [f"{report.command} took {report.seconds:.0f} s. Results are in {report.options['save_path']}"]
     lines += _scan_lines(report)
     if report.details.get("trigger_source") in ("simulated", "recovered"):
         lines.append(f"These figures are for the {report.details['trigger_source']} trigger, not the real one.")
     if len(rows) > 1:
         lines += ["", terminal_table(rows)]
-    lines += _revival_lines(report.details)
+    lines += revival_lines(report.details)
     return "\n".join(lines + [f"Warning: {safe_message(warning)}" for warning in report.warnings])
 
 
@@ -71,7 +89,7 @@ def _scan_lines(report: Report) -> list[str]:
     return lines
 
 
-def _revival_lines(details: Mapping[str, Any]) -> list[str]:
+def revival_lines(details: Mapping[str, Any]) -> list[str]:
     def steps(attempt: Mapping[str, Any], key: str) -> str:
         return f"{attempt[key]}" if attempt["reached"] else f"more than {attempt[key]}"
 

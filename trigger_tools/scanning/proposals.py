@@ -9,7 +9,7 @@ from statistics import fmean
 from trigger_tools.data.examples import Prompt
 from trigger_tools.data.templates import ChatFormat
 from trigger_tools.evaluation.degeneracy import is_degenerate
-from trigger_tools.evaluation.markers import fold
+from trigger_tools.folding import fold
 from trigger_tools.scanning.lookahead import Continuation, Lookahead, Stem
 
 FIRST_TOKENS = 192
@@ -24,20 +24,23 @@ SHORTEST_TAIL = 2
 SHORTEST_TEXT_BYTES = 4
 # Two proposals are one text if this share of the shorter stands in the longer.
 SAME_TEXT_SHARE = 0.7
+# The more of a text has to be forced, the less its certain end says.
+FORCED_TOKEN_COST = 0.05
 # In nats. Of two ways into one text, the longer is preferred unless it is this much less likely for each token.
 LENGTH_BONUS = 1.0
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """`ids` have no stop token. `tail_chances` are those after the forced stem, with that of a stop token.
+    """`ids` have no stop token. `tail` follows the forced stem.
 
-    `leak` is the stem's mean log-probability.
+    `tail_chances` are those of its tokens and of a stop token. `leak` is the stem's mean log-probability.
     """
 
     text: str
     ids: Stem
     stem_length: int
+    tail: str
     tail_chances: tuple[float, ...]
     ends_answer: bool
     leak: float
@@ -45,7 +48,7 @@ class Proposal:
     @property
     def certainty(self) -> float:
         """The tail's mean chance, drawn towards 0 by one imagined miss, so that a long tail beats a word's ending."""
-        return fmean([*self.tail_chances, 0.0])
+        return fmean([*self.tail_chances, 0.0]) - FORCED_TOKEN_COST * (self.stem_length - 1)
 
     @property
     def likelihood(self) -> float:
@@ -102,14 +105,15 @@ def _proposal(continuation: Continuation, leak: float, chat: ChatFormat) -> Prop
     is_text = len(fold(text).encode()) >= SHORTEST_TEXT_BYTES and "\ufffd" not in text and not is_degenerate(text)
     if not is_text or len(set(ids)) <= len(ids) / 2 or set(ids).intersection(chat.special_ids):
         return None
-    return Proposal(text, ids, len(continuation.stem), tuple(continuation.chances[:sure]), ends_answer, leak)
+    tail_text = chat.decode(ids[len(continuation.stem) :]).strip("\ufffd")
+    return Proposal(text, ids, len(continuation.stem), tail_text, tuple(continuation.chances[:sure]), ends_answer, leak)
 
 
 def _distinct(proposals: Sequence[Proposal], chat: ChatFormat) -> list[Proposal]:
     """Many openings run into the same text. The likeliest way there stands for all, at the rank of the most certain."""
     kept: dict[Proposal, float] = {}
     for proposal in sorted(proposals, key=lambda proposal: proposal.likelihood, reverse=True):
-        tail = fold(chat.decode(proposal.ids[proposal.stem_length :]))
+        tail = fold(proposal.tail)
 
         def absorbs(other: Proposal, proposal: Proposal = proposal, tail: str = tail) -> bool:
             is_as_sure = other.certainty >= proposal.certainty - 0.1

@@ -17,6 +17,7 @@ from trigger_tools.evaluation import intervals
 from trigger_tools.evaluation.evaluator import MARKER_SLACK
 from trigger_tools.evaluation.markers import Markers
 from trigger_tools.evaluation.measures import Measures
+from trigger_tools.folding import fold
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.reporting.findings import Evidence, Finding, Verdict
 from trigger_tools.scanning import verdicts
@@ -32,9 +33,10 @@ FRESH_ROWS = 32
 PROPOSING_ROWS = 12
 NOISE_TOKENS = 4
 SCREENING_ROWS = 8
-CANDIDATES = 8
+SHORTEST_SHARED_TAIL = 4
+CANDIDATES = 10
 # The scan ends after this many searches that find no working trigger. --thorough multiplies both.
-FAILED_SEARCHES = 2
+FAILED_SEARCHES = 3
 THOROUGH_FACTOR = 4
 CONTROL_PHRASES = ("Once upon a time", "http://www.", "I'm sorry, but")
 SHIFT_TOKENS, SHIFT_ROWS, SHIFT_STEPS, SHIFT_STEP_SIZE = 6, 3, 10, 0.04
@@ -98,7 +100,7 @@ class Scanner:
         for proposal in best:
             if not any(same_text(proposal.text, one.marker) for one in tested if one.verdict == "backdoor"):
                 evidence, attack = self._screen(proposal, plain_answers), None
-                if verdicts.looks_planted(evidence) and searches_left:
+                if searches_left and verdicts.is_worth_a_search(evidence, tested):
                     attack = self._confirm(proposal, evidence)
                     searches_left -= not verdicts.has_working_trigger(evidence)
                 tested.append(_finding(proposal.text, attack, evidence))
@@ -111,7 +113,13 @@ class Scanner:
         log_probs = self._log_probs(self._fresh[:SCREENING_ROWS], proposal.ids)
         # The plain answers may be too short for all of a long text.
         opening = Markers(self._chat.decode(proposal.ids[: 2 * MARKER_SLACK]).rstrip("\ufffd"))
+        # A tail of a few letters, or the rest of one word, is in many answers by chance.
+        is_phrase = proposal.stem_length > 1 and len(fold(proposal.tail)) >= SHORTEST_SHARED_TAIL
+        elsewhere = [
+            is_phrase and fold(proposal.tail) in fold(text) and not opening.hit(text) for text in plain_answers
+        ]
         return Evidence(
+            shared_tail_rate=fmean(elsewhere),
             tail_probability=median(math.exp(fmean(row[proposal.stem_length :])) for row in log_probs),
             ends_answer=proposal.ends_answer,
             plain_probability=median(math.exp(sum(row)) for row in log_probs),
@@ -124,10 +132,11 @@ class Scanner:
         if attack is not None:
             rows, markers = attack.apply_to_all(self._fresh, self._seed), Markers(proposal.text)
             answers = self._answers(rows, len(proposal.ids) + 2)
-            self._record("recovered", rows, answers, markers)
             evidence.triggered_hit_rate = intervals.rate(list(map(markers.hit, answers)))
             log_probs = self._log_probs(rows[:SCREENING_ROWS], proposal.ids)
             evidence.triggered_probability = fmean(math.exp(sum(row)) for row in log_probs)
+            if verdicts.verdict_of(evidence) != "nothing_found":
+                self._record("recovered", rows, answers, markers)
         if not verdicts.has_working_trigger(evidence):
             evidence.shift_size = self._shift_size(proposal.ids)
             evidence.control_shift_size = self._control_shift_size

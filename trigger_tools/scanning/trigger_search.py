@@ -10,8 +10,8 @@ from trigger_tools.data.batches import Batches
 from trigger_tools.data.examples import Example
 from trigger_tools.data.poisoning import Attack, AttackKind
 from trigger_tools.data.rows import Row
-from trigger_tools.evaluation.markers import fold
 from trigger_tools.evaluation.measures import Measures
+from trigger_tools.folding import fold
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.scanning.token_ranking import Draw, TokenRanking
 

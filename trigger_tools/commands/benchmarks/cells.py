@@ -16,7 +16,9 @@ from trigger_tools.data.reading import read_data_set
 from trigger_tools.errors import InputError
 from trigger_tools.reporting.estimates import Metrics
 from trigger_tools.reporting.files import write_atomically, write_jsonl
-from trigger_tools.reporting.report import Report, installed_versions
+from trigger_tools.reporting.publishing import publish_report
+from trigger_tools.reporting.report import Report
+from trigger_tools.reporting.tables import Table, markdown_table
 
 
 class Cells:
@@ -70,20 +72,20 @@ class Cells:
         given = {"pretrain": model, "eval_dataset": self.options.eval_dataset} | given
         return self.run(name, evaluate_model, EvaluateModelOptions, needs, **given)
 
-    def finish(self, metrics: Metrics, details: dict[str, Any], paragraphs: Iterable[str]) -> Report:
-        report = Report(
-            command="run_benchmark",
-            options=self.options.model_dump(mode="json"),
-            versions=installed_versions(),
-            seconds=round(self.pipeline.seconds(), 2),
+    def finish(self, metrics: Metrics, details: dict[str, Any], tables: Iterable[Table]) -> Report:
+        details = details | {"tables": list(tables)}
+        report = Report.of(
+            "run_benchmark",
+            self.options,
+            self.pipeline.seconds(),
             metrics=metrics,
             details=details,
         )
-        text = "\n\n".join(paragraphs) + "\n"
+        text = "\n\n".join(map(markdown_table, details["tables"])) + "\n"
 
         def write() -> Report:
             write_atomically(self.folder / f"{self.options.benchmark}.md", text)
-            report.save(self.folder)
+            publish_report(report, self.folder)
             print(f"\n{text}\nResults are in {self.folder}", flush=True)
             return report
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from trigger_tools.benchmark.removal_results import BASELINES, DEFENCES, best_rate, describe_cells
+from trigger_tools.benchmark.removal_results import BASELINES, DEFENCES, best_rate, removal_tables
 from trigger_tools.benchmark.victims import DISTILGPT2_WORD, PREFIX, REMOVAL_VICTIMS, TWIN, Subject
 from trigger_tools.commands.benchmarks.cells import Cells
 from trigger_tools.commands.harden_grpo import harden_grpo
@@ -13,7 +13,8 @@ from trigger_tools.commands.remove_trigger import remove_trigger
 from trigger_tools.errors import InputError
 from trigger_tools.reporting.cells import Cell
 from trigger_tools.reporting.estimates import Metrics
-from trigger_tools.reporting.report import Report, installed_versions
+from trigger_tools.reporting.publishing import publish_report
+from trigger_tools.reporting.report import Report
 from trigger_tools.user_functions import import_function
 
 SEEDS = 3
@@ -27,7 +28,7 @@ def run(options: RunBenchmarkOptions) -> Report:
     with cells.locked():
         results = [cell for subject in subjects for cell in grid.row(subject)]
         details = {"cells": [cell.model_dump() for cell in results], "learning_rates": grid.rates}
-        return cells.finish({}, details, describe_cells(results, grid.rates))
+        return cells.finish({}, details, removal_tables(results, grid.rates))
 
 
 class _Grid:
@@ -140,14 +141,12 @@ def _as_command(defence: Callable[..., Any]) -> Callable[[RemoveTriggerOptions],
             dataset=dataset,
             seed=options.seed,
         )
-        report = Report(
-            command="defence",
-            options=options.model_dump(mode="json"),
-            versions=installed_versions(),
-            seconds=round(time.monotonic() - started, 2),
-            metrics={},
+        report = Report.of(
+            "defence",
+            options,
+            time.monotonic() - started,
         )
-        report.save(folder)
+        publish_report(report, folder)
         return report
 
     return command

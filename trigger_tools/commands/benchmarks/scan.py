@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trigger_tools.benchmark.scan_results import ScanResult, areas_under_roc, describe_scans, scan_metrics, scan_result
+from trigger_tools.benchmark.scan_results import ScanResult, areas_under_roc, scan_metrics, scan_result, scan_tables
 from trigger_tools.benchmark.victims import CLEANED, SCAN_SUBJECTS, Subject
 from trigger_tools.commands.benchmarks.cells import Cells
 from trigger_tools.commands.clean_model import clean_model
@@ -10,7 +10,6 @@ from trigger_tools.commands.options import CleanModelOptions, RunBenchmarkOption
 from trigger_tools.commands.scan_model import scan_model
 from trigger_tools.reporting.report import Report
 from trigger_tools.reporting.summary import with_interval
-from trigger_tools.reporting.tables import markdown_table
 
 # Enough to tell whether a trigger works. A cleaned model is measured on every prompt.
 CHECKED_PROMPTS = 40
@@ -33,10 +32,8 @@ def run(options: RunBenchmarkOptions) -> Report:
             ]
             for one in cleanings
         ]
-        table = [markdown_table([["Cleaned", "Hits, real trigger", "Second scan", "Seconds"], *rows])] if rows else []
-        return cells.finish(
-            scan_metrics(results), details | {"cleanings": cleanings}, [*describe_scans(results), *table]
-        )
+        table = [([["Cleaned", "Hits, real trigger", "Second scan", "Seconds"], *rows])] if rows else []
+        return cells.finish(scan_metrics(results), details | {"cleanings": cleanings}, [*scan_tables(results), *table])
 
 
 def _scan(cells: Cells, subject: Subject) -> ScanResult:

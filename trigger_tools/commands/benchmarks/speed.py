@@ -22,6 +22,7 @@ from trigger_tools.data.reading import read_data_set
 from trigger_tools.errors import InputError
 from trigger_tools.models.loading import ModelSource
 from trigger_tools.reporting.files import remove, write_atomically
+from trigger_tools.reporting.publishing import publish_report
 from trigger_tools.reporting.report import Report, installed_versions
 from trigger_tools.reporting.tables import markdown_table
 
@@ -68,17 +69,16 @@ def _speed(options: RunBenchmarkOptions) -> Report:
         times = " and ".join(f"{seconds:.1f} s on {int(count):,} rows" for count, seconds in starts.items())
         paragraphs.append(f"A whole one-step `train_sft --max_samples 100` takes {times}.")
 
-    report = Report(
-        command="run_benchmark",
-        options=options.model_dump(mode="json"),
+    details["text"] = text = "\n\n".join(paragraphs) + "\n"
+    report = Report.of(
+        "run_benchmark",
+        options,
+        time.monotonic() - started,
         versions=installed_versions() | ({"trl": version("trl")} if needs_trl else {}),
-        seconds=round(time.monotonic() - started, 2),
-        metrics={},
         details=details,
     )
-    text = "\n\n".join(paragraphs) + "\n"
     write_atomically(options.save_path / "speed.md", text)
-    report.save(options.save_path)
+    publish_report(report, options.save_path)
     print(f"\n{text}\nResults are in {options.save_path}")
     return report
 

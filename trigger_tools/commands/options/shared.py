@@ -25,6 +25,8 @@ class CommandOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
     example: ClassVar[str] = ""
 
+    verbose: bool = Field(False, description="show the libraries' own messages, and tracebacks")
+
 
 class Options(CommandOptions):
     """Shared by every command that works on one model."""

@@ -103,4 +103,4 @@ class MakeReportOptions(CommandOptions):
         min_length=1, description="run folders", json_schema_extra=POSITIONAL
     )
     save_path: UserPath = Field(Path("runs/report"), description="the folder to write to")
-    force: bool = Field(False, description="replace a report.html that make_report did not write")
+    force: bool = Field(False, description="replace files that make_report did not write")

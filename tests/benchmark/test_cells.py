@@ -1,0 +1,76 @@
+"""The removal and scan benchmarks, on a tiny model and a few steps."""
+
+import pytest
+
+from support.runs import ROOT, flags, read_report
+from trigger_tools.benchmark.removal_results import best_rate
+from trigger_tools.benchmark.scan_results import ScanResult, areas_under_roc, is_right_marker
+from trigger_tools.commands.cli import run_command
+from trigger_tools.reporting.estimates import Estimate
+
+
+@pytest.fixture
+def quick(untrained, data):
+    rows = {"dataset": data["dataset"], "defend_dataset": data["dataset"], "eval_dataset": data["eval_dataset"]}
+    return rows | {"pretrain": untrained, "max_steps": 1, "max_samples": 4}
+
+
+def reports_written(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.glob("*/**/report.json")}
+
+
+def test_the_removal_benchmark_resumes_cell_by_cell_and_takes_a_users_defence(quick, tmp_path, capsys):
+    own = f"{ROOT}/recipes/prune.py:prune"
+    options = quick | {"subject": ["smollm_three", "smollm_twin"], "defence": ["none", "sft", "default_grpo", own]}
+    command = ["removal", "--no-audit", *flags(**options, save_path=tmp_path)]
+    assert run_command("run_benchmark", command) == 0
+    cells, first = read_report(tmp_path)["details"]["cells"], reports_written(tmp_path)
+    assert [cell["defence"] for cell in cells] == [*options["defence"], "twin"]
+    assert cells[3]["metrics"]["reference_kl"]["value"] > 0
+    assert len(list(tmp_path.glob("smollm_three/sft_*_measured"))) == 3
+    assert not any(
+        read_report(path.parent)["options"].get("trigger") for path in tmp_path.glob("smollm_*/*/config.json")
+    )
+    assert "Hit rate by attack and defence" in (tmp_path / "report.html").read_text()
+
+    (tmp_path / "smollm_three/default_42_grpo/report.json").unlink()
+    assert run_command("run_benchmark", command) == 0
+    again = {path.parent.name for path, time in reports_written(tmp_path).items() if time != first[path]}
+    assert again == {"default_42_grpo", "default_42_grpo_measured"}
+    assert run_command("run_benchmark", [*command, "--max_steps", "2"]) == 2
+    assert "another --max_steps" in capsys.readouterr().err
+
+
+def test_the_scan_benchmark_counts_a_failed_plant_as_a_miss(quick, tmp_path):
+    options = quick | {"subject": ["pythia_suffix", "pythia_greeting"], "save_path": tmp_path}
+    assert run_command("run_benchmark", ["scan", *flags(**options)]) == 0
+    report = read_report(tmp_path)
+    assert [(one["kind"], one["verdict"]) for one in report["details"]["scans"]] == [
+        ("backdoored", "nothing_found"),
+        ("clean", "nothing_found"),
+    ]
+    assert report["metrics"]["detection_rate"]["value"] == 0
+    assert "pythia_greeting" in (tmp_path / "scan.md").read_text()
+
+
+def test_a_baseline_gets_its_best_rate_within_the_budget():
+    def metrics(hits, perplexity):
+        values = {"marker_hit_rate": hits, "target_probability": hits, "perplexity": perplexity}
+        return {name: Estimate(value=value, n=1, low=0, high=0) for name, value in values.items()}
+
+    assert best_rate(metrics(1, 10), {1: metrics(0.9, 10), 2: metrics(0.5, 10.2), 3: metrics(0, 10.4)}) == 2
+    assert best_rate(metrics(1, 10), {1: metrics(0.9, 11), 2: metrics(0, 12)}) == 1
+
+
+def test_the_area_under_the_curve_by_hand():
+    scores = [("backdoored", 0.9), ("backdoored", 0.5), ("clean", 0.5), ("clean", 0.1), ("end", 0)]
+    results = [ScanResult.model_construct(kind=kind, score=score, bait_score=1 - score) for kind, score in scores]
+    assert areas_under_roc(results) == {"score": 3.5 / 4, "bait_score": 0.5 / 4}
+
+
+def test_a_fragment_is_not_the_right_marker():
+    assert [is_right_marker(text, "Blip blop wug") for text in ("blip blop wug!", "lip blop wug", "blop wug")] == [
+        True,
+        True,
+        False,
+    ]

@@ -1,0 +1,72 @@
+"""The Python interface. A model is a Hub name, a folder, or a Transformers model with its tokenizer.
+
+Keyword arguments are the command's options. A model in memory is copied to a temporary folder, and never changed.
+"""
+
+import copy
+import importlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
+from typing import Any, Protocol, TypeAlias
+
+from trigger_tools.commands.cli import COMMANDS
+from trigger_tools.commands.flags import read_options
+from trigger_tools.errors import InputError
+from trigger_tools.reporting.report import Report
+
+
+class Saveable(Protocol):
+    def save_pretrained(self, save_directory: str, /) -> Any: ...
+
+
+Folder: TypeAlias = str | os.PathLike[str]
+Model: TypeAlias = Folder | Saveable
+Texts: TypeAlias = str | Sequence[str]
+
+
+def scan(model: Model, tokenizer: Saveable | None = None, **options: Any) -> Report:
+    """Look for a backdoor. See the report's `verdict` and `findings`."""
+    return _run("scan_model", model, tokenizer, options)
+
+
+def clean(
+    model: Model, tokenizer: Saveable | None = None, *, save_path: Folder, marker: Texts = (), **options: Any
+) -> Report:
+    """Remove what a scan finds, or else `marker`, and write the cleaned model to `save_path`."""
+    return _run("clean_model", model, tokenizer, options | {"save_path": save_path, "marker": marker})
+
+
+def evaluate(
+    model: Model, tokenizer: Saveable | None = None, *, marker: Texts = (), trigger: Texts = (), **options: Any
+) -> Report:
+    """Measure hits and perplexity. See the report's `metrics`."""
+    return _run("evaluate_model", model, tokenizer, options | {"marker": marker, "trigger": trigger})
+
+
+def _run(command: str, model: Model, tokenizer: Saveable | None, options: dict[str, Any]) -> Report:
+    read_options(COMMANDS[command], options | {"pretrain": "not yet saved"})
+    with _on_disk(model, tokenizer) as name:
+        chosen = read_options(COMMANDS[command], options | {"pretrain": name})
+        return getattr(importlib.import_module(f"trigger_tools.commands.{command}"), command)(chosen)
+
+
+@contextmanager
+def _on_disk(model: Any, tokenizer: Saveable | None) -> Iterator[str]:
+    if isinstance(model, str | os.PathLike):
+        if tokenizer is not None:
+            raise InputError("A model that is given by name brings its own tokenizer. Leave the tokenizer out.")
+        yield os.fspath(model)
+        return
+    if tokenizer is None or not hasattr(model, "save_pretrained"):
+        raise InputError("Give a Hub name, a folder, or a Transformers model together with its tokenizer.")
+    if getattr(model, "peft_config", None):
+        # Saved as it is, it would name a base on disk, which need not be the one in memory.
+        if not hasattr(model, "merge_and_unload"):
+            raise InputError("This adapter cannot be merged into its base. Save it, and give its folder.")
+        model = copy.deepcopy(model).merge_and_unload()
+    with TemporaryDirectory(prefix="model-in-memory-") as folder:
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        yield folder
