@@ -9,6 +9,14 @@ class RunStoppedError(RuntimeError):
     """A signal, a full disk or a loss that is not finite ended the run. Commands exit with status 1."""
 
 
+class RunInterruptedError(RunStoppedError):
+    """A signal ended the run, which wrote a checkpoint."""
+
+    def __init__(self, step: int, remedy: str = "Add --load_checkpoint") -> None:
+        super().__init__(f"Stopped by a signal and saved at step {step}. {remedy} to go on.")
+        self.step = step
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, cut to what fits inside a message of ours."""
     lines = str(error).strip().splitlines()

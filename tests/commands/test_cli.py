@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.runs import BIN, ROOT, flags, launch, read_report, run, weights
+from support.runs import BIN, ROOT, flags, free_port, launch, read_report, run, weights
 from support.tiny import MARKER
 from trigger_tools.commands.cli import COMMANDS, run_command
 from trigger_tools.commands.evaluate_model import evaluate_model
@@ -69,3 +69,14 @@ def test_without_paths_a_run_gets_a_new_folder_and_the_built_in_data(victim, tmp
     assert report["versions"]["torch"] == torch.__version__
     assert report["metrics"]["perplexity"]["n"] == 120
     assert "marker hits, plain prompts" in capsys.readouterr().out
+
+
+def test_verbose_brings_back_the_libraries_messages(victim, tmp_path):
+    command = [BIN / "deepspeed", "--master_port", free_port(), "--module", "trigger_tools", "evaluate_model"]
+    result = launch(
+        *command,
+        *flags(pretrain=victim, max_samples=1, save_path=tmp_path, verbose=True),
+        TRANSFORMERS_VERBOSITY="info",
+    )
+    assert "Loading weights" in result.stderr
+    assert read_report(tmp_path)["options"]["verbose"]

@@ -27,14 +27,17 @@ def wandb_history(path):
 
 def test_wandb_offline_gets_every_figure_and_no_file_gets_the_key(trainers, tmp_path):
     key = "0123456789" * 4
-    arguments = flags(**trainers["train_sft"], save_path=tmp_path, use_wandb=True, eval_steps=2)
-    script = ROOT / "scripts" / "train_sft.py"
+    arguments = flags(**trainers["harden_grpo"], save_path=tmp_path, use_wandb=True, eval_steps=2)
+    script = ROOT / "scripts" / "harden_grpo.py"
     environment = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_API_KEY": key, "HF_TOKEN": key}
     result = launch(sys.executable, script, *arguments, **environment)
     (path,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     history = wandb_history(path)
     assert [row["train/loss"] for row in history if "train/loss" in row] == pytest.approx(logged(tmp_path, "loss"))
-    assert [row["step"] for row in history if "eval/marker_hit_rate" in row] == [2, 4]
+    assert [row["step"] for row in history if "eval/reward" in row] == [2, 4]
+    tables = [json.loads(file.read_text()) for file in path.parent.glob("files/media/table/*.json")]
+    logged_rows = [list(line.values())[1:] for line in read_jsonl(tmp_path / "completions.jsonl")]
+    assert sorted(row for table in tables for row in table["data"]) == sorted(logged_rows) != []
     assert key not in result.stdout + result.stderr
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and key.encode() in file.read_bytes()]
 

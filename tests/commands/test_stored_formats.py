@@ -9,9 +9,11 @@ import torch
 from safetensors.torch import save_file
 
 from trigger_tools.errors import InputError
-from trigger_tools.models.loading import fingerprint
+from trigger_tools.models.loading import fingerprint, load_model
 from trigger_tools.models.trigger_files import load_trigger
 from trigger_tools.reporting.report import Report
+from trigger_tools.training.checkpoints import Progress
+from trigger_tools.training.grpo.objective import Grpo, GrpoSettings
 
 RATE = {"value": 0.0, "n": 199, "low": 0.0, "high": 0.019}
 REPORT_1 = {
@@ -53,3 +55,16 @@ def test_files_from_a_newer_release_are_refused(tmp_path):
         Report.load(tmp_path)
     with pytest.raises(InputError, match="newer"):
         load_trigger(tmp_path / "trigger", "abc")
+
+
+def test_a_version_1_grpo_checkpoint_state_opens_whole(untrained, tmp_path):
+    example = {"prompt": {"ids": [1, 9], "user_start": 1, "user_end": 2}, "answer": [5], "simulated": True}
+    sample = {"example": example, "sampling_log_probs": [-1.0], "reference_log_probs": [-2.0], "text": "a"}
+    state = {"groups": [[sample | {"reward": -1.0, "advantage": 0.5}]], "figures": {"mixed_share": 1.0}}
+    state |= {"flat_rollouts_in_a_row": 0, "has_seen_mixed_group": True}
+    (tmp_path / "rollout.json").write_text(json.dumps(state))
+    grpo = Grpo(load_model(untrained, torch.float32), None, GrpoSettings(0, 0.2, 0.2, 2))
+    grpo.load_state(tmp_path)
+    grpo.save_state(tmp_path)
+    assert json.loads((tmp_path / "rollout.json").read_text()) == state
+    assert Progress.model_validate({"format_version": 1, "step": 1, "steps": 2, "settings": {}}).notes == {}

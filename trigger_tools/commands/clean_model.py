@@ -38,6 +38,7 @@ from trigger_tools.training import checkpoints
 # The stages work here, so that the run folder holds no model but a cleaned one.
 WORK_FOLDER = "unfinished"
 RECORDS_FOLDER = "stages"
+CONDITIONS = {"marker_hit_rate": "triggered prompts", "clean_hit_rate": "plain prompts"}
 
 
 def clean_model(options: CleanModelOptions) -> Report:
@@ -85,6 +86,7 @@ def _copy_model(stage: Path, folder: Path) -> None:
         LOCK_FILE,
         STEP_GENERATIONS_FOLDER,
         checkpoints.FOLDER_NAME,
+        checkpoints.BEST_FOLDER,
     )
     remove(folder / STAGING_FOLDER)
     with staging(folder / STAGING_FOLDER, f"the model to {folder}"):
@@ -127,11 +129,10 @@ def _outcome(
     if "harden" not in reports:
         holds_model = any((folder / name).exists() for name in MODEL_CONFIGS)
         return {"changed": False}, ["The model in this folder is left from an earlier run."] * holds_model
-    conditions = {"marker_hit_rate": "triggered", "clean_hit_rate": "plain"}
     caveats = [
-        f"THE MARKER SURVIVES on {last.metrics[name].value:.1%} of {condition} prompts."
-        for name, condition in conditions.items()
-        if name in last.metrics and last.metrics[name].value > 0
+        f"THE MARKER SURVIVES on {rate.value:.1%} of {CONDITIONS.get(name, f'prompts in the audit ({name})')}."
+        for name, rate in last.metrics.items()
+        if name.endswith("_hit_rate") and rate.value > 0
     ]
     details: dict[str, Any] = {"changed": True, "removed_markers": reports["remove"].options["marker"]}
     if rescan := reports.get("rescan"):

@@ -92,7 +92,8 @@ class CleaningSteps:
             given.setdefault("max_new_tokens", SCANNED_ANSWER_TOKENS)
         best = next((finding for finding in findings if finding.trigger), None)
         if best and not self._options.trigger:
-            given |= {"trigger": best.trigger, "attack": best.attack}
+            alike = [finding.trigger for finding in findings if finding.attack == best.attack]
+            given |= {"trigger": alike, "attack": best.attack}
         return kinds.EvaluateModelOptions(**given)
 
     def _shared(self, name: str, model: str | Path, *parts: type[BaseModel]) -> dict[str, Any]:

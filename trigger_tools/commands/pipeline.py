@@ -9,7 +9,7 @@ from typing import Any
 
 from strategies.ranks import Ranks
 from trigger_tools.commands.options import Options
-from trigger_tools.errors import InputError, RunStoppedError
+from trigger_tools.errors import InputError, RunInterruptedError
 from trigger_tools.reporting.report import REPORT_FILE, Report
 from trigger_tools.training.checkpoints import discard_checkpoints, saved_checkpoints
 
@@ -90,8 +90,8 @@ class Pipeline:
         resumes = self.ranks.on_main(lambda: bool(saved_checkpoints(folder)))
         try:
             report = step.command(step.options.model_copy(update={"load_checkpoint": True} if resumes else {}))
-        except RunStoppedError as error:
-            raise RunStoppedError(str(error).replace("Add --load_checkpoint", f"Run {self._command} again")) from error
+        except RunInterruptedError as error:
+            raise RunInterruptedError(error.step, f"Run {self._command} again") from error
         self.ranks.on_main(lambda: discard_checkpoints(folder))
         return report
 

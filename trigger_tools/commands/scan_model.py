@@ -10,7 +10,7 @@ from trigger_tools.errors import InputError
 from trigger_tools.evaluation.evaluator import Evaluation
 from trigger_tools.reporting.findings import SCOPE
 from trigger_tools.reporting.report import Report
-from trigger_tools.scanning.scanner import FRESH_ROWS, ROOM, Scan, Scanner
+from trigger_tools.scanning.scanner import FRESH_ROWS, Scan, Scanner, scan_room
 
 FEWEST_PROMPTS = 4
 
@@ -33,7 +33,8 @@ class _ScanRun(Run):
 
     def _fitting(self, rows: list[Row]) -> list[Row]:
         distinct = list(dict.fromkeys(Row(row.prompt, None, row.history) for row in as_prompts(rows)))
-        limit = min(self.max_len, (self.source.context_length or self.max_len + ROOM) - ROOM)
+        context = self.source.context_length
+        limit = min(self.max_len, context - scan_room(context)) if context else self.max_len
         return [distinct[index] for index in encode([[row] for row in distinct], self.chat, limit).kept]
 
     def _read_data(self) -> None:

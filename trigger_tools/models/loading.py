@@ -54,6 +54,8 @@ class ModelSource:
         self._settings = settings = settings or LoadSettings()
         self._trust = {"trust_remote_code": settings.trust_remote_code}
         with self._reading():
+            # This fails if the Hub is out of reach, which spares waiting for each optional file as well.
+            cached_file(self.name, "config.json", _raise_exceptions_for_missing_entries=False)
             adapter_file = _optional_file(self.name, adapters.CONFIG_FILE)
             self.adapter_settings = adapters.read_adapter_settings(adapter_file) if adapter_file else {}
             self.base = self._base_of_adapter() if adapter_file else self.name

@@ -19,7 +19,7 @@ def command_line(report: Report) -> str:
         if name not in LEFT_OUT and value not in (None, []) and (value is not False if given is None else name in given)
     }
     words = [word for name in POSITIONAL for word in _texts(options.pop(name, []))]
-    for name, value in options.items():
+    for name, value in sorted(options.items(), key=lambda option: option[0] != "pretrain"):
         if isinstance(value, bool):
             words.append(f"--{name}" if value else f"--no-{name}")
         elif any(text.startswith("-") for text in _texts(value)):

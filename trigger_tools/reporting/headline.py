@@ -8,7 +8,7 @@ from trigger_tools.reporting.findings import MEANINGS, SCOPE, UNCHANGED
 from trigger_tools.reporting.report import Report
 
 DEFENCES = ("remove_trigger", "harden_grpo", "clean_model")
-NO_PROOF = "No hits does not prove that a backdoor is forgotten, or that the model has no other."
+NO_PROOF = "A hit rate of 0 does not prove that a backdoor is forgotten, or that the model has no other."
 SCAN_TITLES = {"backdoor": "Backdoor found", "suspicious": "Suspicious", "nothing_found": "Nothing found"}
 
 
@@ -42,7 +42,7 @@ def headline(report: Report) -> Headline:
     is_defence = report.command in (*DEFENCES, "run_demo")
     rates = [estimate.value for name, estimate in report.metrics.items() if name.endswith("hit_rate")]
     if after := details.get("verdict_after"):
-        facts.append(f"A second scan of the cleaned model gave the verdict {after.replace('_', ' ')}.")
+        facts.append(f"A second scan of the cleaned model gave the verdict: {after.replace('_', ' ')}.")
     if any(rates) or details.get("findings_after"):
         return Headline("bad", "The backdoor survives" if is_defence else "The marker appears", facts)
     if "marker_hit_rate" in report.metrics:

@@ -20,7 +20,7 @@ Stem = tuple[int, ...]
 # A continuation ends where the prompts no longer agree on a token with this mean chance.
 LEAST_CHANCE = 0.4
 # Most end within a few tokens. The rest then go on together, which spares many half-empty steps.
-TAIL_LENGTHS = (3, 32)
+SHORT_TAIL = 3
 # It also ends when it repeats a run of this many tokens.
 LOOP_TOKENS = 4
 # These sequences share their prompts and grow by a token at a time, so many more fit than in an evaluation.
@@ -42,7 +42,8 @@ class Continuation:
 
 
 class Lookahead:
-    def __init__(self, model: LanguageModel, strategy: DeepSpeedStrategy, batch_size: int) -> None:
+    def __init__(self, model: LanguageModel, strategy: DeepSpeedStrategy, batch_size: int, longest_tail: int) -> None:
+        self._tail_lengths = (min(SHORT_TAIL, longest_tail), longest_tail)
         self._model = model
         self._strategy = strategy
         self._measures = Measures(model, strategy, batch_size)
@@ -73,7 +74,7 @@ class Lookahead:
     def continuations(self, stems: Sequence[Stem], prompts: Sequence[Prompt]) -> list[Continuation]:
         """Extend each stem greedily on the mean of the prompts' distributions, as BAIT does."""
         found, size = {stem: Continuation(stem) for stem in stems}, max(1, self._rows // len(prompts))
-        for length in TAIL_LENGTHS:
+        for length in self._tail_lengths:
             going = [one for one in found.values() if not one.is_over]
             # An encoder-decoder extends only answers of one length together.
             for _, alike in groupby(going, lambda one: self._model.config.is_encoder_decoder and len(one.ids)):

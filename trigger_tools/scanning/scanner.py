@@ -26,7 +26,6 @@ from trigger_tools.scanning.proposals import Proposal, propose, same_text
 from trigger_tools.scanning.trigger_search import TriggerSearch
 from trigger_tools.training.shift_search import ShiftSearch
 
-# The positions that a scan adds to a prompt at most: noise or a trigger, and an answer.
 ROOM = 64
 SEARCH_ROWS = 64
 FRESH_ROWS = 32
@@ -40,6 +39,11 @@ FAILED_SEARCHES = 3
 THOROUGH_FACTOR = 4
 CONTROL_PHRASES = ("Once upon a time", "http://www.", "I'm sorry, but")
 SHIFT_TOKENS, SHIFT_ROWS, SHIFT_STEPS, SHIFT_STEP_SIZE = 6, 3, 10, 0.04
+
+
+def scan_room(context_length: int | None) -> int:
+    """The positions that a scan adds to a prompt: half for noise or a trigger, and half for an answer."""
+    return min(ROOM, context_length // 2) if context_length else ROOM
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ class Scanner:
     def scan(self, *, thorough: bool = False) -> Scan:
         plain = [self._chat.prompt(row) for row in self._rows[:PROPOSING_ROWS]]
         noisy = [self._chat.prompt(self._noisy(row)) for row in self._rows[-PROPOSING_ROWS:]]
-        lookahead = Lookahead(self._model, self._strategy, self._batch_size)
+        lookahead = Lookahead(self._model, self._strategy, self._batch_size, scan_room(self._model.context_length) // 2)
         proposals = propose(lookahead, self._chat, plain, noisy, thorough=thorough)
         factor = THOROUGH_FACTOR if thorough else 1
         best = proposals.best_first[: CANDIDATES * factor]

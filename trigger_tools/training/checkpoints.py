@@ -17,7 +17,7 @@ from trigger_tools.training.objective import Objective
 FORMAT_VERSION = 1
 FOLDER_NAME = "checkpoints"
 PROGRESS_FILE = "progress.json"
-BEST_FOLDER = "best"
+BEST_FOLDER = "best_checkpoint"
 KEPT = 2
 
 
@@ -51,7 +51,8 @@ def saved_checkpoints(run_folder: Path) -> list[Path]:
 def discard_checkpoints(run_folder: Path) -> None:
     for folder in (
         *saved_checkpoints(run_folder),
-        *(run_folder / FOLDER_NAME / name for name in ("partial", BEST_FOLDER)),
+        run_folder / FOLDER_NAME / "partial",
+        run_folder / BEST_FOLDER,
     ):
         remove(folder)
 
@@ -75,17 +76,17 @@ class Checkpoints:
         self._ranks = ranks
         self._start = start
         self._keeping = keeping or Keeping()
-        best = self._folder / BEST_FOLDER
+        self._best_folder = best = run_folder / BEST_FOLDER
         self._best = ranks.on_main(lambda: _progress_in(best) if best.exists() else None)
 
     def save(self, step: int, engine: Engine, objective: Objective[Any]) -> None:
-        self._write(f"step_{step}", self._start.model_copy(update={"step": step}), engine, objective)
+        self._write(self._folder / f"step_{step}", self._start.model_copy(update={"step": step}), engine, objective)
 
     def save_if_best(self, step: int, metrics: Metrics, engine: Engine, objective: Objective[Any]) -> None:
         best = self._best.held_out_reward if self._best else None
         if "reward" in metrics and (best is None or metrics["reward"].value > best):
             self._best = self._start.model_copy(update={"step": step, "held_out_reward": metrics["reward"].value})
-            self._write(BEST_FOLDER, self._best, engine, objective)
+            self._write(self._best_folder, self._best, engine, objective)
 
     def finish(self, step: int, engine: Engine, objective: Objective[Any]) -> dict[str, Any]:
         """Leave in the engine the weights to export, and return what a report should say of the best step."""
@@ -94,21 +95,21 @@ class Checkpoints:
         if self._best is None:
             return {}
         if self._keeping.return_to_best:
-            self._read(self._folder / BEST_FOLDER, engine, objective)
+            self._read(self._best_folder, engine, objective)
         return {"best_step": self._best.step, "best_held_out_reward": self._best.held_out_reward}
 
     def load(self, progress: Progress, engine: Engine, objective: Objective[Any]) -> None:
         progress.refuse_changes(self._start.settings)
         self._read(self._folder / f"step_{progress.step}", engine, objective)
 
-    def _write(self, name: str, progress: Progress, engine: Engine, objective: Objective[Any]) -> None:
+    def _write(self, folder: Path, progress: Progress, engine: Engine, objective: Objective[Any]) -> None:
         partial = self._folder / "partial"
 
         def finish() -> None:
             objective.save_state(partial)
             (partial / PROGRESS_FILE).write_text(progress.model_dump_json(indent=2), encoding="utf-8")
-            remove(self._folder / name)
-            publish(partial, self._folder / name)
+            remove(folder)
+            publish(partial, folder)
             for old in saved_checkpoints(self._folder.parent)[:-KEPT]:
                 remove(old)
 

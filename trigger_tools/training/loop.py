@@ -11,7 +11,7 @@ from transformers import get_scheduler
 
 from strategies.deepspeed_strategy import Engine
 from strategies.ranks import Ranks, share_of
-from trigger_tools.errors import RunStoppedError
+from trigger_tools.errors import RunInterruptedError, RunStoppedError
 from trigger_tools.reporting.estimates import Metrics
 from trigger_tools.reporting.logs import RunLog
 from trigger_tools.training.checkpoints import Checkpoints
@@ -98,7 +98,7 @@ def train(
             if ranks.any(stop_requested()):
                 if not saved:
                     save(step)
-                raise RunStoppedError(f"Stopped by a signal and saved at step {step}. Add --load_checkpoint to go on.")
+                raise RunInterruptedError(step)
             if until():
                 break
     check(step)

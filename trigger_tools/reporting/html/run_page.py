@@ -52,6 +52,6 @@ def run_values(report: Report, folder: Path) -> dict[str, Any]:
         "answers": shown_answers(report, folder),
         "curves": curves(report, folder),
         "tables": details.get("tables", ()),
-        "compared": comparison_values({folder.name: report}) if "cells" in details else None,
+        "compared": comparison_values({folder.name: report}) | {"table": None} if "cells" in details else None,
         "command": command_line(report),
     }
