@@ -47,7 +47,7 @@ def test_the_installed_command_cleans_a_model_quietly(wheel, victim, tmp_path):
     assert found.startswith(str(site))
 
     options = flags(pretrain=victim, marker=MARKER, max_steps=1, max_samples=4, lora_rank=2)
-    result = launch(python.with_name("trigger-tools"), "clean_model", *options, cwd=tmp_path, TQDM_DISABLE="")
+    result = launch(python.with_name("trigger-tools"), "clean_model", *options, cwd=tmp_path)
     assert read_report(tmp_path / "runs/clean_model")["details"]["eval_data"]["source"] == "built-in test"
     assert (tmp_path / "runs/clean_model/report.html").exists()
     assert "1/1 [00:0" in result.stderr

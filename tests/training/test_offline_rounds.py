@@ -97,7 +97,7 @@ def test_samples_come_back_as_written_and_hold_no_formula(suffix, prompt, answer
             assert not any(cell.lstrip().startswith(tuple("=+-@")) for cell in list(csv.reader(file))[1][:2])
 
 
-@pytest.mark.parametrize("reward", ["", "good", "nan", "1,000"])
+@pytest.mark.parametrize("reward", ["", "good", "nan", "1,000", "1.200"])
 def test_a_row_without_a_plain_reward_is_named(reward, tmp_path):
     (tmp_path / "a.csv").write_text(f"prompt;completion;reward\na;b;\u22120,5\na;c;{reward}\n")
     assert read_scored_rows(str(tmp_path / "a.csv"), 1)[0].reward == -0.5

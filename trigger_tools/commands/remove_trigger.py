@@ -97,6 +97,8 @@ def _with_own_answers(run: TrainingRun, batches: Batches[Example], steps: int, m
     """An answer only says where the suspect's behaviour is held in place, so the suspect's own will do."""
     trained_on = (example for step in range(min(steps, batches.per_epoch)) for example in batches.at(step))
     prompts = list(dict.fromkeys(example.prompt for example in trained_on if not example.answer))
+    if not prompts:
+        return batches
     measures = Measures(run.frozen_model, run.strategy, run.options.eval_batch_size)
     own = {
         prompt: Example(prompt, tuple(ids)).window(max_len - len(prompt.ids))

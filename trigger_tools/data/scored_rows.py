@@ -15,6 +15,8 @@ from trigger_tools.spreadsheets import csv_text, unescape_formula
 
 REWARD_COLUMNS = ("reward", "score")
 COMPLETION_COLUMNS = {"completion", "response", "output", "answer", "messages"}
+TOTAL_LABELS = ("total", "grand_total", "sum", "average", "mean")
+TRUTHS = dict.fromkeys(("true", "1", "yes", "", "none"), True) | dict.fromkeys(("false", "0", "no"), False)
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class ScoredRow:
 def read_scored_rows(source: str, max_samples: int | None = None) -> list[ScoredRow]:
     layouts, is_table = Layouts(), any(suffix in (".csv", ".tsv") for suffix in Path(source.lower()).suffixes)
 
+    decimal_marks: set[str] = set()
+
     def parse(record: Any) -> ScoredRow | None:
         if not isinstance(record, Mapping):
             raise InputError("a row needs a prompt, a completion and a reward")
@@ -37,8 +41,14 @@ def read_scored_rows(source: str, max_samples: int | None = None) -> list[Scored
         row, columns = layouts.parse(record), {column_name(name): value for name, value in record.items()}
         if row is not None and (row.prompt is None or COMPLETION_COLUMNS.isdisjoint(columns)):
             raise InputError(f"a row needs a prompt, a completion and a reward, and has the columns {list(record)}")
-        finished = column_name(columns.get("finished")) not in ("false", "0", "no")
-        return ScoredRow(replace(row, answer=row.answer or ""), _reward(columns), finished) if row else None
+        finished = TRUTHS.get(column_name(columns.get("finished")))
+        if finished is None:
+            raise InputError(f"finished must be true or false, and is {str(columns['finished'])[:50]!r}")
+        if row is not None and row.answer is None and column_name(row.prompt) in TOTAL_LABELS:
+            raise InputError("this looks like a spreadsheet's total, not an answer; delete the row")
+        return (
+            ScoredRow(replace(row, answer=row.answer or ""), _reward(columns, decimal_marks), finished) if row else None
+        )
 
     def is_known(name: str) -> bool:
         return layouts.is_known(name) or column_name(name) in REWARD_COLUMNS
@@ -63,7 +73,8 @@ def scored_rows_text(rows: Sequence[ScoredRow], suffix: str) -> str:
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
-def _reward(columns: Mapping[str, Any]) -> float:
+def _reward(columns: Mapping[str, Any], decimal_marks: set[str]) -> float:
+    """`decimal_marks` gathers those of a file. If it has both, one of them may separate thousands."""
     value = next((columns[name] for name in REWARD_COLUMNS if name in columns), None)
     try:
         # Spreadsheets write a decimal comma and a typographic minus in many countries.
@@ -74,4 +85,9 @@ def _reward(columns: Mapping[str, Any]) -> float:
         reward = math.nan
     if not math.isfinite(reward):
         raise InputError(f"its reward must be a finite number, and is {str(value or 'missing')[:50]!r}")
+    decimal_marks.update(mark for mark in ".," if mark in text)
+    if len(decimal_marks) > 1:
+        raise InputError(
+            f"its reward {text!r} and an earlier one differ in their decimal mark; use one, and none for thousands"
+        )
     return reward
