@@ -47,7 +47,8 @@ def deepspeed_config(
         "allgather_bucket_size": BUCKET_ELEMENTS,
     }
     if zero_stage == 3:
-        zero |= ZERO3_SIZES
+        # DeepSpeed would reduce an expert block's gradients after any backward pass, a shift search's too.
+        zero |= ZERO3_SIZES | {"leaf_module": {"classes": []}}
     if offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
     return {

@@ -131,6 +131,19 @@ class DeepSpeedStrategy(Ranks):
         gc.collect()
 
     def _initialize(self, module: nn.Module, config: dict[str, Any], optimizer: torch.optim.Optimizer | None) -> Any:
+        if self.zero_stage == 3:
+            _hide_routing(module, self.world_size)
         engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
         self._engines.append(engine)
         return engine
+
+
+def _hide_routing(module: nn.Module, world_size: int) -> None:
+    """ZeRO-3 needs every rank to call the same modules, but each calls an activation once for each expert in use."""
+    for name, part in list(module.named_modules()):
+        if "experts" in name.split("."):
+            if isinstance(part, nn.ModuleList | nn.ModuleDict) and name.endswith("experts") and world_size > 1:
+                raise StrategyError("ZeRO-3 needs a model whose experts share their tensors. Use --zero_stage 2.")
+            if isinstance(activation := getattr(part, "act_fn", None), nn.Module) and not list(activation.parameters()):
+                del part.act_fn
+                vars(part)["act_fn"] = activation.forward

@@ -27,11 +27,19 @@ def jobs(trainers, victim, untrained, data, tmp_path_factory):
     del jobs["sande"][1]["simulating_path"]
     for architecture, _ in OTHER_ARCHITECTURES:
         model = save_tiny_model(tmp_path_factory.mktemp(architecture), architecture)
-        jobs[architecture] = ("remove_trigger", jobs["sande"][1] | {"pretrain": model, "method": "adversarial"})
+        simulated = tmp_path_factory.mktemp("simulated")
+        run(
+            "simulate_trigger", simulated, **trainers["simulate_trigger"] | {"pretrain": model, "skip_final_eval": True}
+        )
+        own = {"pretrain": model, "simulating_path": simulated, "eval_steps": 0, "save_steps": 0, "max_steps": 3}
+        jobs[architecture] = ("remove_trigger", jobs["remove_trigger"][1] | own)
     jobs["mixtral"][1]["aux_loss_coef"] = 0.5
-    jobs["crow"] = ("remove_trigger", jobs["sande"][1] | {"method": "crow", "max_steps": 2})
+    jobs["crow"] = (
+        "remove_trigger",
+        jobs["sande"][1] | {"method": "crow", "max_steps": 2, "skip_final_eval": True, "eval_steps": 0},
+    )
     jobs["scan"] = ("scan_model", {"pretrain": victim, "dataset": data["dataset"], "max_samples": 17})
-    jobs["lora"] = ("remove_trigger", jobs["remove_trigger"][1] | {"lora_rank": 2})
+    jobs["lora"] = ("remove_trigger", jobs["remove_trigger"][1] | {"lora_rank": 2, "eval_steps": 0, "max_steps": 3})
     jobs["prefix"] = ("harden_grpo", jobs["harden_grpo"][1] | {"prefix_tokens": 2, "export_best": True})
     spanning = {"train_batch_size": 1, "baseline": "value_head", "reward": "rouge", "eval_steps": 0}
     jobs["one_group"] = ("harden_grpo", jobs["harden_grpo"][1] | spanning)

@@ -42,7 +42,7 @@ class Balanced(Objective[Item]):
         with self._model.tapped(output_router_logits=True) as tap:
             sums = self._objective.loss_sums(forward, items)
         logits = torch.stack([layer.flatten(0, -2) for layer in tap.output.router_logits])
-        total = sums["loss"].new_zeros(())
+        total = 0 * logits.float().sum()  # So that a rank without rows takes the same backward pass as the others.
         for places, answer_tokens in tap.sequences:
             weight = self._objective.sequence_weight(answer_tokens)
             total = total + weight * balancing_loss(logits[:, places], self._chosen_experts)
