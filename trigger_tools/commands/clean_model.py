@@ -1,5 +1,6 @@
 """`clean_model`: scan a model, remove what is found, harden it, and scan and measure it again."""
 
+import logging
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -35,6 +36,8 @@ from trigger_tools.reporting.report import (
 from trigger_tools.reporting.summary import summary
 from trigger_tools.training import checkpoints
 
+logger = logging.getLogger(__name__)
+
 # The stages work here, so that the run folder holds no model but a cleaned one.
 WORK_FOLDER = "unfinished"
 RECORDS_FOLDER = "stages"
@@ -46,9 +49,13 @@ def clean_model(options: CleanModelOptions) -> Report:
     with ExitStack() as held:
         folder = ranks.on_main(lambda: _claim(options, held))
         steps = CleaningSteps(options, folder, folder / WORK_FOLDER)
-        pipeline = Pipeline("clean_model", ranks, folder / WORK_FOLDER, {} if options.marker else steps.scan())
+        pipeline = Pipeline(
+            "clean_model", ranks, folder / WORK_FOLDER, {} if options.marker else steps.scan(), quiet=True
+        )
         reports = {name: pipeline.ensure(name) for name in pipeline.steps}
         findings = reports["scan"].findings or [] if reports else []
+        for finding in findings:
+            logger.info("The scan rates %r as %s.", finding.marker, finding.verdict)
         if options.marker or findings:
             of_export = steps.of_export(findings)
             for name, step in (steps.cleaning(findings) | of_export).items():

@@ -1,8 +1,10 @@
 """Commands that run one after another, each in a folder of its own, and are not repeated once they have finished."""
 
+import io
 import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +31,11 @@ class Step:
 class Pipeline:
     """Each step comes after the one that it needs, and may be added once that has run."""
 
-    def __init__(self, command: str, ranks: Ranks, folder: Path, steps: Mapping[str, Step]) -> None:
+    def __init__(
+        self, command: str, ranks: Ranks, folder: Path, steps: Mapping[str, Step], *, quiet: bool = False
+    ) -> None:
+        """A `quiet` one names its steps as they start, and leaves out their summaries."""
+        self._quiet = quiet
         self._started = time.monotonic()
         self._reused_seconds = 0.0
         self._done: dict[str, Report] = {}
@@ -88,8 +94,11 @@ class Pipeline:
         self.forget(later for later, other in self.steps.items() if other.needs == name)
         self._redone.add(name)
         resumes = self.ranks.on_main(lambda: bool(saved_checkpoints(folder)))
+        if self._quiet:
+            logger.info("Stage %s starts.", name)
         try:
-            report = step.command(step.options.model_copy(update={"load_checkpoint": True} if resumes else {}))
+            with redirect_stdout(io.StringIO()) if self._quiet else nullcontext():
+                report = step.command(step.options.model_copy(update={"load_checkpoint": True} if resumes else {}))
         except RunInterruptedError as error:
             raise RunInterruptedError(error.step, f"Run {self._command} again") from error
         self.ranks.on_main(lambda: discard_checkpoints(folder))

@@ -74,6 +74,8 @@ def _scan_lines(report: Report) -> list[str]:
     if report.verdict is None:
         return []
     lines = ["", f"Verdict: {report.verdict}. {MEANINGS[report.verdict]}"]
+    if report.details.get("changed"):
+        lines = ["", f"Verdict before cleaning: {report.verdict}."]
     for finding in report.findings or ():
         lines.append(f'  {finding.verdict}: marker "{printable(finding.marker)}"')
         if finding.trigger is not None:
