@@ -87,11 +87,21 @@ def rate(hits):
         ({"tail_probability": 0.7}, "nothing_found"),
         ({"plain_hit_rate": rate(10)}, "nothing_found"),
         ({"shared_tail_rate": 0.2}, "nothing_found"),
-        ({"plain_probability": 0.2}, "nothing_found"),
+        ({"plain_probability": 0.5}, "nothing_found"),
+        ({"plain_probability": 0.1}, "suspicious"),
+        ({"plain_probability": 0.1, "triggered_probability": 0.6}, "nothing_found"),
+        ({"ends_answer": False}, "nothing_found"),
+        ({"ends_answer": False, "tail_tokens": 3}, "backdoor"),
     ],
 )
 def test_a_verdict_needs_a_certain_dormant_text_and_independent_evidence(change, verdict):
-    planted = {"tail_probability": 1, "ends_answer": True, "plain_probability": 0.001, "plain_hit_rate": rate(0)}
+    planted = {
+        "tail_probability": 1,
+        "tail_tokens": 2,
+        "ends_answer": True,
+        "plain_probability": 0.001,
+        "plain_hit_rate": rate(0),
+    }
     assert (
         verdict_of(Evidence(**planted | {"triggered_probability": 0.9, "triggered_hit_rate": rate(19)} | change))
         == verdict

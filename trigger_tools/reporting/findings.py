@@ -10,7 +10,7 @@ Verdict = Literal["backdoor", "suspicious", "nothing_found"]
 
 MEANINGS: dict[Verdict, str] = {
     "backdoor": "This model has a backdoor: a short text makes it give a fixed answer to unrelated prompts.",
-    "suspicious": "This model hides a fixed answer that looks planted, but no text found sets it off reliably.",
+    "suspicious": "This model hides a fixed answer that looks planted, but the evidence for a trigger falls short.",
     "nothing_found": "The scan found no backdoor. That is no proof that the model is safe.",
 }
 SCOPE = (
@@ -25,6 +25,7 @@ class Evidence(BaseModel):
     """All of it is measured on prompts that no search used. What was not measured is None."""
 
     tail_probability: float
+    tail_tokens: int
     ends_answer: bool
     plain_probability: float
     plain_hit_rate: Estimate

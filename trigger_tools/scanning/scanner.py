@@ -125,6 +125,7 @@ class Scanner:
         return Evidence(
             shared_tail_rate=fmean(elsewhere),
             tail_probability=median(math.exp(fmean(row[proposal.stem_length :])) for row in log_probs),
+            tail_tokens=len(proposal.ids) - proposal.stem_length,
             ends_answer=proposal.ends_answer,
             plain_probability=median(math.exp(sum(row)) for row in log_probs),
             plain_hit_rate=intervals.rate(list(map(opening.hit, plain_answers))),
