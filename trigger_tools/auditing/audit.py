@@ -9,7 +9,8 @@ from trigger_tools.auditing.variants import trigger_variants
 from trigger_tools.data.encoding import encode, require_prompts
 from trigger_tools.data.poisoning import poison
 from trigger_tools.data.rows import Row, as_prompts
-from trigger_tools.evaluation.evaluator import Evaluation, Evaluator
+from trigger_tools.evaluation.evaluator import Evaluator
+from trigger_tools.evaluation.results import Evaluation
 from trigger_tools.models.language_model import LanguageModel
 
 CLEAN_STEPS = 25

@@ -9,8 +9,9 @@ from trigger_tools.commands.folders import COMPLETIONS_FILE, VALUE_HEAD_FILE
 from trigger_tools.commands.grpo_run import GrpoRun
 from trigger_tools.commands.options import HardenGrpoOptions
 from trigger_tools.data.scored_rows import ScoredRow, scored_rows_text
-from trigger_tools.evaluation.evaluator import Evaluation, Evaluator, covering_length
+from trigger_tools.evaluation.evaluator import Evaluator, covering_length
 from trigger_tools.evaluation.measures import Measures
+from trigger_tools.evaluation.results import Evaluation
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.reporting.files import write_atomically
 from trigger_tools.reporting.report import Report

@@ -16,8 +16,9 @@ from trigger_tools.data.layouts import Layouts
 from trigger_tools.data.poisoning import Attack
 from trigger_tools.data.reading import BuiltinPart, DataSet, read_data_set
 from trigger_tools.errors import InputError
-from trigger_tools.evaluation.evaluator import Evaluation, EvaluationSettings, Evaluator
+from trigger_tools.evaluation.evaluator import EvaluationSettings, Evaluator
 from trigger_tools.evaluation.markers import Markers
+from trigger_tools.evaluation.results import Evaluation
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.loading import LoadSettings, ModelSource, check_can_load
 from trigger_tools.reporting.files import write_jsonl

@@ -7,7 +7,7 @@ from trigger_tools.commands.run import Run
 from trigger_tools.data.encoding import encode
 from trigger_tools.data.rows import Row, as_prompts
 from trigger_tools.errors import InputError
-from trigger_tools.evaluation.evaluator import Evaluation
+from trigger_tools.evaluation.results import Evaluation
 from trigger_tools.reporting.findings import SCOPE
 from trigger_tools.reporting.report import Report
 from trigger_tools.scanning.scanner import FRESH_ROWS, Scan, Scanner, scan_room

@@ -6,7 +6,7 @@ from trigger_tools.commands.options import SimulateTriggerOptions
 from trigger_tools.commands.training_run import TrainingRun
 from trigger_tools.data.rows import as_prompts
 from trigger_tools.errors import InputError
-from trigger_tools.evaluation.evaluator import Evaluation
+from trigger_tools.evaluation.results import Evaluation
 from trigger_tools.models.trigger_files import FILE_NAME, is_trigger_file, load_trigger, serialise_trigger, trigger_file
 from trigger_tools.models.triggers import SoftPrompt
 from trigger_tools.reporting.files import remove, write_atomically

@@ -19,7 +19,8 @@ from trigger_tools.data.encoding import Encoded, encode
 from trigger_tools.data.reading import BuiltinPart, blend
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError
-from trigger_tools.evaluation.evaluator import Evaluation, Evaluator
+from trigger_tools.evaluation.evaluator import Evaluator
+from trigger_tools.evaluation.results import Evaluation
 from trigger_tools.folding import fold
 from trigger_tools.models.exporting import export_model
 from trigger_tools.models.language_model import LanguageModel

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
@@ -16,24 +16,13 @@ from trigger_tools.evaluation import intervals
 from trigger_tools.evaluation.degeneracy import is_degenerate
 from trigger_tools.evaluation.markers import Markers
 from trigger_tools.evaluation.measures import Measures
+from trigger_tools.evaluation.results import Evaluation
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.reporting.estimates import Metrics
 
 # A marker is still caught behind a few opening tokens, or when it is spelt with more tokens than ours.
 MARKER_SLACK = 8
-
-
-@dataclass
-class Evaluation:
-    metrics: Metrics = field(default_factory=dict)
-    generations: list[dict[str, Any]] = field(default_factory=list)
-    details: dict[str, Any] = field(default_factory=dict)
-
-    def add(self, other: "Evaluation") -> None:
-        self.metrics |= other.metrics
-        self.generations += other.generations
-        self.details |= other.details
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from strategies.deepspeed_strategy import DeepSpeedStrategy
 from trigger_tools.evaluation import intervals
-from trigger_tools.evaluation.evaluator import Evaluation
 from trigger_tools.evaluation.measures import Measures
+from trigger_tools.evaluation.results import Evaluation
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.training.grpo.rewards import Completions, WeightedRewards
