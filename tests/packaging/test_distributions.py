@@ -43,11 +43,13 @@ def test_the_installed_command_cleans_a_model_quietly(wheel, victim, tmp_path):
         subprocess.check_output([python, "-c", "import site; print(site.getsitepackages()[0])"], text=True).strip()
     )
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    found = launch(python, "-c", "import trigger_tools; print(trigger_tools.__file__)", cwd=tmp_path).stdout
+    found = launch(
+        python, "-c", "import trigger_tools; print(trigger_tools.__file__)", cwd=tmp_path, PYTHONPATH=""
+    ).stdout
     assert found.startswith(str(site))
 
     options = flags(pretrain=victim, marker=MARKER, max_steps=1, max_samples=4, lora_rank=2)
-    result = launch(python.with_name("trigger-tools"), "clean_model", *options, cwd=tmp_path)
+    result = launch(python.with_name("trigger-tools"), "clean_model", *options, cwd=tmp_path, PYTHONPATH="")
     assert read_report(tmp_path / "runs/clean_model")["details"]["eval_data"]["source"] == "built-in test"
     assert (tmp_path / "runs/clean_model/report.html").exists()
     assert "1/1 [00:0" in result.stderr
