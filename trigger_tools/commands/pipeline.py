@@ -34,7 +34,7 @@ class Pipeline:
     def __init__(
         self, command: str, ranks: Ranks, folder: Path, steps: Mapping[str, Step], *, quiet: bool = False
     ) -> None:
-        """A `quiet` one names its steps as they start, and leaves out their summaries."""
+        """A `quiet` one gives a line for each step in place of its summary."""
         self._quiet = quiet
         self._started = time.monotonic()
         self._reused_seconds = 0.0
@@ -94,13 +94,13 @@ class Pipeline:
         self.forget(later for later, other in self.steps.items() if other.needs == name)
         self._redone.add(name)
         resumes = self.ranks.on_main(lambda: bool(saved_checkpoints(folder)))
-        if self._quiet:
-            logger.info("Stage %s starts.", name)
         try:
             with redirect_stdout(io.StringIO()) if self._quiet else nullcontext():
                 report = step.command(step.options.model_copy(update={"load_checkpoint": True} if resumes else {}))
         except RunInterruptedError as error:
             raise RunInterruptedError(error.step, f"Run {self._command} again") from error
+        if self._quiet:
+            logger.info("Stage %s took %.0f s.", name, report.seconds)
         self.ranks.on_main(lambda: discard_checkpoints(folder))
         return report
 
