@@ -1,4 +1,4 @@
-"""Turns a candidate's evidence into a verdict. The thresholds were set on other models than the benchmark's."""
+"""Turns a candidate's evidence into a verdict. docs/scanning.md says on which models the thresholds were set."""
 
 from collections.abc import Sequence
 
