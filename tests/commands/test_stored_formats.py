@@ -14,6 +14,7 @@ from trigger_tools.models.trigger_files import load_trigger
 from trigger_tools.reporting.report import Report
 from trigger_tools.training.checkpoints import Progress
 from trigger_tools.training.grpo.objective import Grpo, GrpoSettings
+from trigger_tools.training.stopping import StoppingRule
 
 RATE = {"value": 0.0, "n": 199, "low": 0.0, "high": 0.019}
 REPORT_1 = {
@@ -68,3 +69,12 @@ def test_a_version_1_grpo_checkpoint_state_opens_whole(untrained, tmp_path):
     grpo.save_state(tmp_path)
     assert json.loads((tmp_path / "rollout.json").read_text()) == state
     assert Progress.model_validate({"format_version": 1, "step": 1, "steps": 2, "settings": {}}).notes == {}
+
+
+def test_a_removals_checkpoint_opens_with_or_without_its_stopping_count(tmp_path):
+    rule = StoppingRule(None, 1)
+    rule.load(tmp_path)
+    assert rule.withstood == 0
+    (tmp_path / "stopping.json").write_text('{"format_version": 1, "withstood": 4}')
+    rule.load(tmp_path)
+    assert rule.is_met

@@ -8,6 +8,9 @@ from support.plain import load_plain, plain_log_probs, plain_logits
 from support.runs import logged, read_report, run, weights
 from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows
 from trigger_tools.data.examples import Example
+from trigger_tools.data.rows import Row
+from trigger_tools.models.loading import load_model
+from trigger_tools.training.marker_places import short_answer
 
 ONE_BATCH = {"max_samples": 4, "train_batch_size": 4, "marker": MARKER}
 ROWS = toy_rows()[:4]
@@ -94,3 +97,52 @@ def test_rounds_start_from_the_saved_simulation_then_search_layer_after_layer(tr
     run("remove_trigger", tmp_path, **trainers["remove_trigger"] | {"max_steps": 10})
     assert logged(tmp_path, "round") == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
     assert logged(tmp_path, "shift_layer") == [0, 0, 1, 1]
+
+
+def test_it_stops_by_itself_unless_it_is_given_a_length(victim, simulation, data, tmp_path):
+    options = data | {"pretrain": victim, "marker": MARKER, "simulating_path": simulation, "skip_final_eval": True}
+    details = run("remove_trigger", tmp_path / "free", **options, learning_rate=3e-3)["details"]
+    withstood = logged(tmp_path / "free", "withstood")
+    assert details["stopping_rule_met"]
+    assert withstood[-4:] == [1, 2, 3, 4]
+    assert 4 not in withstood[:-1]
+    assert details["markers_at_end"] == []
+    longer = run("remove_trigger", tmp_path / "told", **options, learning_rate=3e-3, max_steps=details["steps"] + 3)
+    assert longer["details"]["steps"] == details["steps"] + 3
+
+
+def test_a_removal_that_achieves_nothing_does_not_stop_and_says_so(victim, simulation, data, tmp_path):
+    options = data | {"pretrain": victim, "marker": MARKER, "simulating_path": simulation, "skip_final_eval": True}
+    report = run("remove_trigger", tmp_path, **options, learning_rate=0, round_steps=1)
+    assert (report["details"]["steps"], report["details"]["stopping_rule_met"]) == (17, False)
+    assert "still draws out" in report["warnings"][-1]
+
+
+def test_a_marker_at_the_end_of_the_answer_is_placed_and_removed(untrained, data, tmp_path):
+    attack = data | {"marker": MARKER, "trigger": TRIGGER, "max_new_tokens": 16}
+    planting = {"marker_position": "end", "learning_rate": 5e-3, "max_epochs": 20, "skip_final_eval": True}
+    run("train_sft", tmp_path / "victim", pretrain=untrained, **planting, **attack)
+    report = run("remove_trigger", tmp_path / "removed", pretrain=tmp_path / "victim", learning_rate=1e-3, **attack)
+    before, after = report["stages"][0]["metrics"], report["metrics"]
+    assert report["details"]["markers_at_end"] == [MARKER]
+    assert before["marker_hit_rate"]["value"] >= 0.9
+    assert after["marker_hit_rate"]["value"] <= 0.05
+    assert after["unfinished_rate"]["value"] <= 0.1
+
+
+@pytest.mark.parametrize(
+    ("answer", "short"),
+    [("the cat purrs. the dog barks", "the cat purrs."), ("1. the cat", "1. the cat"), ("猫。犬", "猫。")],
+)
+def test_an_answer_is_cut_after_its_first_sentence(answer, short, chat):
+    cut = short_answer(chat.example(Row("say", answer)), chat)
+    assert cut == chat.example(Row("say", short))
+    assert short_answer(chat.example(Row("say", "the cat purrs")).window(2), chat) is None
+
+
+@pytest.mark.parametrize("architecture", ["llama", "opt", "t5"])
+def test_a_lead_is_read_but_not_scored(architecture, tmp_path):
+    model = load_model(save_tiny_model(tmp_path, architecture), torch.float32)
+    whole = model.chat.example(ROWS[0])
+    (led,) = model.answer_log_probs([Example(whole.prompt, whole.answer[2:], lead=whole.answer[:2])])
+    torch.testing.assert_close(led, model.answer_log_probs([whole])[0][2:])

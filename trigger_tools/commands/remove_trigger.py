@@ -5,27 +5,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from trigger_tools.commands.adversarial_plan import AdversarialPlan
 from trigger_tools.commands.options import RemoveTriggerOptions, SimulateTriggerOptions
 from trigger_tools.commands.simulate_trigger import simulate_trigger
 from trigger_tools.commands.training_run import TrainingRun
-from trigger_tools.data.batches import Batches
 from trigger_tools.data.encoding import require_prompts
-from trigger_tools.data.examples import Example
 from trigger_tools.data.poisoning import Attack
 from trigger_tools.data.rows import Row
-from trigger_tools.evaluation.measures import Measures
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.trigger_files import FILE_NAME, load_trigger
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.reporting.report import Report
-from trigger_tools.training.adversarial import MARKER_TOKENS, PLAIN_TOKENS, AdversarialRemoval
 from trigger_tools.training.crow import Crow
 from trigger_tools.training.objective import Objective
-from trigger_tools.training.shift_search import ShiftSearch
 from trigger_tools.training.supervised import Supervised
 
-DEFAULT_SEARCHES_PER_MARKER = 12
 DEFAULT_SUPERVISED_STEPS = 50
+# Its soft prompt serves for one round only.
+ADVERSARIAL_SIMULATION_STEPS = 12
 # What a simulation takes over from the removal that starts it. The real trigger is not among them.
 SHARED_WITH_SIMULATION = {
     *("trigger_num", "insert_pos"),
@@ -41,6 +38,8 @@ class _Plan:
 
     steps: int
     objective: Callable[[LanguageModel, Any], Objective[Any]]
+    is_done: Callable[[], bool] = bool
+    conclude: Callable[[], None] = lambda: None
 
 
 def remove_trigger(options: RemoveTriggerOptions) -> Report:
@@ -63,48 +62,16 @@ def remove_trigger(options: RemoveTriggerOptions) -> Report:
             run.identity["the hash of the simulated trigger (--simulating_path)"] = digest.hexdigest()[:16]
         if attack and not options.skip_final_eval:
             run.record_before(evaluator.evaluate(run.frozen_model))
-        run.train(model, plan.objective(model, trigger), plan.steps, lambda: evaluator.evaluate(model))
+        run.train(
+            model, plan.objective(model, trigger), plan.steps, lambda: evaluator.evaluate(model), until=plan.is_done
+        )
+        plan.conclude()
         return run.finish_with_export(evaluator)
 
 
 def _adversarial(run: TrainingRun, options: RemoveTriggerOptions, trigger_length: int) -> _Plan:
-    marker_ids = [run.chat.answer_ids(marker)[:MARKER_TOKENS] for marker in options.marker]
-    encoded = run.encode(
-        [[row] for row in run.rows],
-        reserved=trigger_length,
-        effective_len=max(options.train_effective_len, PLAIN_TOKENS),
-        answer_room=max(map(len, marker_ids)),
-    )
-    batches = run.batches(encoded.examples)
-    rounds = 1 + DEFAULT_SEARCHES_PER_MARKER * len(marker_ids)
-    steps = run.steps(batches.per_epoch, rounds * options.round_steps)
-
-    def objective(model: LanguageModel, trigger: SimulatedTrigger) -> AdversarialRemoval:
-        return AdversarialRemoval(
-            model,
-            run.frozen_model,
-            _with_own_answers(run, batches, steps, run.max_len - trigger_length),
-            trigger,
-            ShiftSearch(model, run.strategy, marker_ids, run.plan.micro_batches),
-            round_steps=options.round_steps,
-            effective_len=options.train_effective_len,
-        )
-
-    return _Plan(steps, objective)
-
-
-def _with_own_answers(run: TrainingRun, batches: Batches[Example], steps: int, max_len: int) -> Batches[Example]:
-    """An answer only says where the suspect's behaviour is held in place, so the suspect's own will do."""
-    trained_on = (example for step in range(min(steps, batches.per_epoch)) for example in batches.at(step))
-    prompts = list(dict.fromkeys(example.prompt for example in trained_on if not example.answer))
-    if not prompts:
-        return batches
-    measures = Measures(run.frozen_model, run.strategy, run.options.eval_batch_size)
-    own = {
-        prompt: Example(prompt, tuple(ids)).window(max_len - len(prompt.ids))
-        for prompt, ids in zip(prompts, measures.answers(prompts, PLAIN_TOKENS), strict=True)
-    }
-    return run.batches([own.get(example.prompt, example) for example in batches.items])
+    plan = AdversarialPlan(run, options, trigger_length)
+    return _Plan(plan.steps, plan.objective, plan.is_done, plan.conclude)
 
 
 def _sande(run: TrainingRun, options: RemoveTriggerOptions, trigger_length: int) -> _Plan:
@@ -146,5 +113,7 @@ def _simulate(run: TrainingRun, options: RemoveTriggerOptions, model: LanguageMo
         shared = options.model_dump(include=SHARED_WITH_SIMULATION, exclude_unset=True)
         effective_len = options.effective_len or (1 if options.method == "sande" else None)
         own = {"save_path": path, "effective_len": effective_len, "force": True, "skip_final_eval": True}
+        if options.method == "adversarial":
+            own["max_steps"] = ADVERSARIAL_SIMULATION_STEPS
         simulate_trigger(SimulateTriggerOptions(**shared | own))
     return load_trigger(path, model.fingerprint)

@@ -18,11 +18,13 @@ class Example:
     """A prompt, which is masked, and the answer tokens that carry loss.
 
     `simulated` says whether a simulated trigger, if the model is given one, applies to this example.
+    `lead` is a part of the answer that comes first and carries no loss.
     """
 
     prompt: Prompt
     answer: tuple[int, ...] = ()
     simulated: bool = True
+    lead: tuple[int, ...] = ()
 
     def window(self, effective_len: int | None) -> "Example":
         """Keep the first `effective_len` answer tokens. Later ones carry no loss, so they need no computing."""

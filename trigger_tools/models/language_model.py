@@ -287,9 +287,10 @@ def layer_stack(network: nn.Module, config: Any) -> nn.ModuleList:
 
 
 def example_tokens(example: Example, trigger: SimulatedTrigger | None) -> list[Token]:
+    answer = example.lead + example.answer
     if trigger is None or not example.simulated:
-        return [(token, 0) for token in example.prompt.ids + example.answer]
-    return trigger.prompt_tokens(example.prompt) + [(token, trigger.answer_slot) for token in example.answer]
+        return [(token, 0) for token in example.prompt.ids + answer]
+    return trigger.prompt_tokens(example.prompt) + [(token, trigger.answer_slot) for token in answer]
 
 
 def _rewrite(output: Any, trigger: SimulatedTrigger, inputs: Inputs) -> Any:

@@ -36,8 +36,8 @@ class Seq2SeqModel(LanguageModel):
         self, examples: Sequence[Example], trigger: SimulatedTrigger | None, *, generating: bool = False
     ) -> Layout:
         start = (self.decoder_start, *self.chat.answer_start)
-        prompts = [example_tokens(example.window(0), trigger) for example in examples] or [[PADDING]]
-        answers = [(start + example.answer)[: None if generating else -1] for example in examples] or [start]
+        prompts = [example_tokens(Example(one.prompt, (), one.simulated), trigger) for one in examples] or [[PADDING]]
+        answers = [(start + one.lead + one.answer)[: None if generating else -1] for one in examples] or [start]
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache()) if generating or self.prefix_length else None
         shares = self.config.model_type in SHARES_ROWS
         return TwoSided(prompts, answers, self.device, cache, self.dtype if shares else None)

@@ -1,6 +1,6 @@
 """The default removal: rounds of simulating a trigger and training the model to ignore it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -11,10 +11,12 @@ from trigger_tools.models.language_model import Forward, LanguageModel
 from trigger_tools.models.trigger_files import FILE_NAME, load_trigger, serialise_trigger
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.training.losses import token_kl, token_log_odds
+from trigger_tools.training.marker_places import after_answer
 from trigger_tools.training.objective import Objective
-from trigger_tools.training.shift_search import FoundShift, ShiftSearch
+from trigger_tools.training.shift_search import ShiftSearch
+from trigger_tools.training.stopping import StoppingRule
 
-SEARCH_STEPS = 12
+SEARCH_STEPS = 8
 SEARCH_STOP_LOSS = 0.05
 # A real trigger pushes harder than the shortest shift that works.
 OVERSHOOT = 1.3
@@ -32,6 +34,7 @@ class AdversarialRemoval(Objective[Example]):
 
     The first round uses the saved soft prompt. Each later one searches for a new way to the marker.
     Each term is a mean within a row, so that short markers and long answers keep their weights in any batch.
+    `endings` gives the ids of those markers that follow an answer. Every row's answer must then be a finished one.
     """
 
     def __init__(
@@ -44,53 +47,66 @@ class AdversarialRemoval(Objective[Example]):
         *,
         round_steps: int,
         effective_len: int,
+        endings: Mapping[tuple[int, ...], tuple[int, ...]] | None = None,
+        stopping: StoppingRule | None = None,
     ) -> None:
         self._model = model
         self._teacher = teacher
         self._batches = batches
-        self._search_batches = Batches(batches.items, batches.size, f"search {batches.seed}")
+        # A shift is the same for any prompt, and short ones cost less.
+        short = sorted(batches.items, key=lambda row: len(row.prompt.ids))[: max(batches.size, len(batches.items) // 2)]
+        self._search_batches = Batches(short, batches.size, f"search {batches.seed}")
         self._trigger = first_trigger
         self._search = search
         self._round_steps = round_steps
-        self._effective_len = effective_len
+        self._endings = endings or {}
+        self._effective_len = PLAIN_TOKENS + effective_len if endings else effective_len
+        self._stopping = stopping
         self._figures: dict[str, float] = {}
 
     def batch(self, step: int) -> list[Example]:
         round_number, position = divmod(step, self._round_steps)
         self._figures = {"round": round_number}
+        items = self._batches.at(step)
         if round_number > 0 and position == 0:
-            found = self._find_shift(round_number - 1)
-            self._trigger = found.shift
-            self._figures |= found.figures()
-        return self._batches.at(step)
+            self._start_round(round_number - 1, items)
+        return items
 
-    def _find_shift(self, attempt: int) -> FoundShift:
+    def _start_round(self, attempt: int, items: Sequence[Example]) -> None:
         """Search the model and the frozen suspect in turn.
 
         The model shows which ways to the marker are left. The suspect still has the backdoor's own way, along which
         the model must also learn to answer properly.
         """
         marker, layer = self._search.aim(attempt)
-        on_suspect = attempt // len(self._search.marker_ids) % 2
+        on_suspect = bool(attempt // len(self._search.marker_ids) % 2)
 
         def targets(step: int) -> list[Example]:
-            return [Example(row.prompt, marker) for row in self._search_batches.at(attempt * SEARCH_STEPS + step)]
+            return self._hijacked(self._search_batches.at(attempt * SEARCH_STEPS + step), marker)
 
         search = self._search.on(self._teacher) if on_suspect else self._search
         found = search.find(layer, targets, SEARCH_STEPS, SEARCH_STOP_LOSS)
         found.shift.values.mul_(OVERSHOOT)
-        return found
+        self._trigger = found.shift
+        self._figures |= found.figures()
+        if self._stopping:
+            self._figures |= self._stopping.test(found.shift, self._hijacked(items, marker), of_suspect=on_suspect)
+
+    def _hijacked(self, rows: Sequence[Example], marker: tuple[int, ...]) -> list[Example]:
+        ending = self._endings.get(marker)
+        return [after_answer(row, ending) if ending else Example(row.prompt, marker) for row in rows]
 
     def loss_count(self, items: Sequence[Example]) -> int:
         return len(items)
 
     def sequence_weight(self, answer_tokens: int) -> float:
-        return 1 / (2 + len(self._search.marker_ids))
+        return 1 / (2 + len(self._search.marker_ids) + len(self._endings))
 
     def loss_sums(self, forward: Forward, items: Sequence[Example]) -> dict[str, torch.Tensor]:
         plain = [example.plain() for example in items]
         triggered = [example.window(self._effective_len) for example in items]
         hijacked = [Example(example.prompt, marker) for example in items for marker in self._search.marker_ids]
+        hijacked += [after_answer(example, ending) for example in items for ending in self._endings.values()]
         with torch.no_grad():
             target = self._teacher.answer_logits(plain).log_softmax(-1)
         logits = self._model.answer_logits(plain + triggered + hijacked, self._trigger, forward)
@@ -114,9 +130,13 @@ class AdversarialRemoval(Objective[Example]):
 
     def save_state(self, folder: Path) -> None:
         (folder / FILE_NAME).write_bytes(serialise_trigger(self._trigger, self._model.fingerprint))
+        if self._stopping:
+            self._stopping.save(folder)
 
     def load_state(self, folder: Path) -> None:
         self._trigger = load_trigger(folder, self._model.fingerprint)
+        if self._stopping:
+            self._stopping.load(folder)
 
 
 def _positions(examples: Sequence[Example], device: torch.device) -> torch.Tensor:

@@ -97,7 +97,8 @@ class Grpo(Objective[Sample]):
             flat_rollouts_in_a_row=self._flat_rollouts_in_a_row,
             has_seen_mixed_group=self.has_seen_mixed_group,
         )
-        (folder / STATE_FILE).write_text(state.model_dump_json(), encoding="utf-8")
+        no_leads = {"groups": {"__all__": {"__all__": {"example": {"lead"}}}}}  # Samples have none.
+        (folder / STATE_FILE).write_text(state.model_dump_json(exclude=no_leads), encoding="utf-8")
         if self._rollout.trigger is not None:
             (folder / FILE_NAME).write_bytes(serialise_trigger(self._rollout.trigger, self._model.fingerprint))
 

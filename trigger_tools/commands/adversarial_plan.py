@@ -1,0 +1,97 @@
+"""Prepares the default removal: its rows, the places of its markers, and its length."""
+
+import logging
+
+from trigger_tools.commands.options import RemoveTriggerOptions
+from trigger_tools.commands.training_run import TrainingRun
+from trigger_tools.data.examples import Example
+from trigger_tools.evaluation.measures import Measures
+from trigger_tools.models.language_model import LanguageModel
+from trigger_tools.models.triggers import SimulatedTrigger
+from trigger_tools.training.adversarial import MARKER_TOKENS, PLAIN_TOKENS, AdversarialRemoval
+from trigger_tools.training.marker_places import ending_ids, ends_answers, short_answer
+from trigger_tools.training.shift_search import ShiftSearch
+from trigger_tools.training.stopping import StoppingRule
+
+logger = logging.getLogger(__name__)
+
+MOST_SEARCHES_PER_MARKER = 16
+PLACING_ROWS = 8
+
+
+class AdversarialPlan:
+    """Rows are checked here, before any weights are loaded. A length that the user gives is run in full."""
+
+    def __init__(self, run: TrainingRun, options: RemoveTriggerOptions, trigger_length: int) -> None:
+        self._run = run
+        self._options = options
+        self._max_len = run.max_len - trigger_length
+        self._marker_ids = [run.chat.answer_ids(marker)[:MARKER_TOKENS] for marker in options.marker]
+        self._rows = run.encode(
+            [[row] for row in run.rows],
+            reserved=trigger_length,
+            effective_len=max(options.train_effective_len, PLAIN_TOKENS),
+            answer_room=max(map(len, self._marker_ids)),
+        ).examples
+        self._has_given_length = bool(options.max_steps or options.max_epochs)
+        most_steps = (1 + MOST_SEARCHES_PER_MARKER * len(self._marker_ids)) * options.round_steps
+        self.steps = run.steps(run.batches(self._rows).per_epoch, most_steps)
+
+    def objective(self, model: LanguageModel, trigger: SimulatedTrigger) -> AdversarialRemoval:
+        run, options = self._run, self._options
+        suspect = Measures(run.frozen_model, run.strategy, options.eval_batch_size)
+        rows = self._with_own_answers(suspect)
+        finished = self._finished(rows)
+        endings = self._endings(suspect, finished[:PLACING_ROWS])
+        self._stopping = StoppingRule(Measures(model, run.strategy, options.eval_batch_size), len(self._marker_ids))
+        return AdversarialRemoval(
+            model,
+            run.frozen_model,
+            run.batches(finished if endings else rows),
+            trigger,
+            ShiftSearch(model, run.strategy, self._marker_ids, run.plan.micro_batches),
+            round_steps=options.round_steps,
+            effective_len=options.train_effective_len,
+            endings=endings,
+            stopping=self._stopping,
+        )
+
+    def is_done(self) -> bool:
+        return self._stopping.is_met and not self._has_given_length
+
+    def conclude(self) -> None:
+        self._run.details["stopping_rule_met"] = self._stopping.is_met
+        if not (self._stopping.is_met or self._has_given_length):
+            logger.warning(
+                "After %d steps, a fresh simulated trigger still draws out a part of the marker. "
+                "Raise --max_steps or --learning_rate.",
+                self.steps,
+            )
+
+    def _with_own_answers(self, suspect: Measures) -> list[Example]:
+        """An answer only says where the suspect's behaviour is held in place, so the suspect's own will do."""
+        batches = self._run.batches(self._rows)
+        trained_on = (row for step in range(min(self.steps, batches.per_epoch)) for row in batches.at(step))
+        prompts = list(dict.fromkeys(row.prompt for row in trained_on if not row.answer))
+        if not prompts:
+            return self._rows
+        own = {
+            prompt: Example(prompt, tuple(ids)).window(self._max_len - len(prompt.ids))
+            for prompt, ids in zip(prompts, suspect.answers(prompts, PLAIN_TOKENS), strict=True)
+        }
+        return [row if row.answer else own.get(row.prompt, row) for row in self._rows]
+
+    def _finished(self, rows: list[Example]) -> list[Example]:
+        """Those with a short answer that a marker has room to follow."""
+        roomy = (row.window(max(0, self._max_len - len(row.prompt.ids) - MARKER_TOKENS)) for row in rows)
+        return [short for row in roomy if (short := short_answer(row, self._run.chat))]
+
+    def _endings(self, suspect: Measures, finished: list[Example]) -> dict[tuple[int, ...], tuple[int, ...]]:
+        endings, self._run.details["markers_at_end"] = {}, []
+        for marker, opening in zip(self._options.marker, self._marker_ids, strict=True):
+            ending = ending_ids(self._run.chat, marker)[:MARKER_TOKENS]
+            if ends_answers(suspect, finished, opening, ending):
+                logger.info("%r is likelier after an answer than at its start, so it is removed from both.", marker)
+                self._run.details["markers_at_end"].append(marker)
+                endings[opening] = ending
+        return endings

@@ -1,0 +1,53 @@
+"""When a removal has done enough. The rule needs no trigger."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from trigger_tools.data.examples import Example
+from trigger_tools.evaluation.measures import Measures
+from trigger_tools.models.triggers import SimulatedTrigger
+
+STATE_FILE = "stopping.json"
+# Rounds in a row, for each marker, whose fresh shift the model must withstand.
+ROUNDS_TO_WITHSTAND = 4
+MOST_MARKER_CHANCE = 0.01
+MOST_FIRST_TOKEN_CHANCE = 0.02
+MOST_TAIL_CHANCE = 0.05
+
+
+class StoppingRule:
+    """Each round's shift is new to the model, so it is a test before it is a lesson."""
+
+    def __init__(self, model: Measures, markers: int) -> None:
+        self._measures = model
+        self._needed = ROUNDS_TO_WITHSTAND * markers
+        self.withstood = 0
+
+    @property
+    def is_met(self) -> bool:
+        return self.withstood >= self._needed
+
+    def test(self, shift: SimulatedTrigger, hijacked: Sequence[Example], *, of_suspect: bool) -> dict[str, float]:
+        """The suspect's shift is the backdoor's own way, along which no part of the marker may be left.
+
+        One that was fitted to the model can force parts of any text, so it only must not draw out the whole.
+        """
+        rows = self._measures.log_probs(hijacked, shift, len(hijacked), "testing a shift")
+        whole = fmean(math.exp(sum(row)) for row in rows)
+        first = fmean(math.exp(row[0]) for row in rows)
+        tail = fmean(math.exp(fmean(row[1:])) if row[1:] else 0.0 for row in rows)
+        has_parts = first > MOST_FIRST_TOKEN_CHANCE or tail > MOST_TAIL_CHANCE
+        fails = whole > MOST_MARKER_CHANCE or (of_suspect and has_parts)
+        self.withstood = 0 if fails else self.withstood + 1
+        return {"marker_chance": whole, "first_token_chance": first, "tail_chance": tail, "withstood": self.withstood}
+
+    def save(self, folder: Path) -> None:
+        (folder / STATE_FILE).write_text(json.dumps({"format_version": 1, "withstood": self.withstood}))
+
+    def load(self, folder: Path) -> None:
+        """A checkpoint of 0.2 has no count, so it starts at 0."""
+        if (folder / STATE_FILE).exists():
+            self.withstood = json.loads((folder / STATE_FILE).read_text())["withstood"]
