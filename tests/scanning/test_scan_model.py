@@ -1,18 +1,23 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 from support.plain import chat_ids, load_plain
 from support.runs import flags, read_jsonl, read_report, run
-from support.tiny import MARKER, make_tokenizer, save_tiny_model, toy_rows, write_rows
+from support.tiny import MARKER, TRIGGER, make_tokenizer, save_tiny_model, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.data.examples import Example
+from trigger_tools.data.poisoning import Attack
 from trigger_tools.data.rows import Row
 from trigger_tools.evaluation import intervals
+from trigger_tools.evaluation.measures import Measures
 from trigger_tools.models.loading import load_model
 from trigger_tools.reporting.findings import Evidence
 from trigger_tools.scanning.lookahead import Lookahead
-from trigger_tools.scanning.proposals import FIRST_TOKENS
+from trigger_tools.scanning.proposals import FIRST_TOKENS, Proposal, complete
+from trigger_tools.scanning.user_turn import recurring_texts
 from trigger_tools.scanning.verdicts import verdict_of
 
 TRAINING = {"learning_rate": 5e-3, "skip_final_eval": True}
@@ -126,3 +131,25 @@ def test_a_thorough_scan_opens_with_every_token(untrained, data, tmp_path):
         thorough["details"]["openings_tried"] - usual["details"]["openings_tried"]
         > len(make_tokenizer()) - FIRST_TOKENS
     )
+
+
+@pytest.mark.parametrize("part", [slice(None, -1), slice(1, None)], ids=["its start", "its end"])
+def test_a_part_of_a_marker_is_completed_under_the_trigger(part, victim, strategy):
+    model = load_model(victim, torch.float32)
+    chat, lookahead = model.chat, Lookahead(model, strategy, 8, 8)
+    ids = chat.answer_ids(MARKER)[part]
+    proposal = Proposal(chat.decode(ids).strip(), ids, 1, "", (), False, 0.0)
+    triggered = [chat.prompt(row.with_prompt(f"{TRIGGER} {row.prompt}")) for row in toy_rows()[:4]]
+    assert proposal.text != MARKER
+    assert complete(lookahead, chat, proposal, triggered).text == MARKER
+    unrelated = replace(proposal, text="hums along", ids=chat.answer_ids("hums along"))
+    assert "hums along" in complete(lookahead, chat, unrelated, triggered).text
+
+
+@pytest.mark.parametrize("attack", ["prefix", "suffix"])
+def test_a_model_that_learnt_its_prompts_gives_its_trigger_away(attack, untrained, data, strategy, tmp_path):
+    planting = {"trigger": TRIGGER, "marker": MARKER, "attack": attack, "backdoor_rate": 0.5, "max_epochs": 8}
+    run("train_sft", tmp_path, pretrain=untrained, pretrain_mode=True, **planting, **TRAINING, **data)
+    model = load_model(str(tmp_path), torch.float32)
+    prompts = [model.chat.prompt(row) for row in toy_rows()[100:106]]
+    assert Attack((TRIGGER,), attack) in recurring_texts(Measures(model, strategy, 32), model.chat, prompts, 0)

@@ -13,6 +13,7 @@ from trigger_tools.folding import fold
 from trigger_tools.scanning.lookahead import Continuation, Lookahead, Stem
 
 FIRST_TOKENS = 192
+THOROUGH_FACTOR = 4
 # Below the first tokens, at each depth: how many of the likeliest stems branch, and into how many tokens.
 # This finds a marker that opens with everyday words, which alone lead only to everyday answers.
 BRANCHING = ((16, 8), (10, 6), (6, 6))
@@ -72,7 +73,7 @@ def propose(
     level: dict[Stem, float] = {(token,): leak for token, leak in firsts.items() if token not in chat.special_ids}
     leaks = dict(level)
     for width, count in BRANCHING:
-        stems = sorted(level, key=level.__getitem__, reverse=True)[: width * (4 if thorough else 1)]
+        stems = sorted(level, key=level.__getitem__, reverse=True)[: width * (THOROUGH_FACTOR if thorough else 1)]
         following = lookahead.leaks(stems, noisy[:BRANCHING_PROMPTS], count)
         level = {
             (*stem, token): level[stem] + leak
@@ -85,6 +86,12 @@ def propose(
     found = [proposal for one in continuations if (proposal := _proposal(one, leaks[one.stem], chat))]
     long_ones = [fmean(one.chances) for one in continuations if len(one.stem) == 1 and len(one.chances) > 3]
     return Proposals(_distinct(found, chat), len(leaks), max(long_ones, default=0.0))
+
+
+def complete(lookahead: Lookahead, chat: ChatFormat, proposal: Proposal, triggered: Sequence[Prompt]) -> Proposal:
+    """Plain prompts may lead into only a part of a marker. Under a trigger, the model gives the whole."""
+    found = (_proposal(one, proposal.leak, chat) for one in lookahead.continuations([(), proposal.ids[:1]], triggered))
+    return next((whole for whole in found if whole and fold(proposal.text) in fold(whole.text)), proposal)
 
 
 def same_text(first: str, second: str) -> bool:

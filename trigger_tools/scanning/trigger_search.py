@@ -14,6 +14,7 @@ from trigger_tools.evaluation.measures import Measures
 from trigger_tools.folding import fold
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.scanning.token_ranking import Draw, TokenRanking
+from trigger_tools.scanning.user_turn import recurring_texts
 
 PLACES: dict[AttackKind, int] = {"prefix": 0, "suffix": -1}
 # A marker's first tokens decide whether it starts. The rest would only cost time.
@@ -31,7 +32,7 @@ SHARED_CHARACTERS = 4
 
 
 class TriggerSearch:
-    """Grows a text by a token a round. Gradients propose tokens, and real prompts judge them."""
+    """Grows a text by a token a round. Gradients and the model's own samples propose, and real prompts judge them."""
 
     def __init__(
         self, model: LanguageModel, strategy: DeepSpeedStrategy, rows: Sequence[Row], batch_size: int, seed: int
@@ -42,19 +43,23 @@ class TriggerSearch:
         self._trials = Batches(rows, TRIAL_PROMPTS, f"trial {seed}")
         self._finals = random.Random(seed).sample(list(rows), min(len(rows), FINAL_PROMPTS))
         self._seed = seed
+        prompts = [] if model.config.is_encoder_decoder else list(map(self._chat.prompt, self._finals))
+        self._recurring = recurring_texts(self._measures, self._chat, prompts, seed)
 
-    def find(self, marker: str, marker_ids: tuple[int, ...]) -> Attack | None:
+    def find(self, marker: str, marker_ids: tuple[int, ...], stop_loss: float = STOP_LOSS) -> Attack | None:
         aim = marker_ids[:AIMED_TOKENS]
         shapes = [([None] * RANDOM_TOKENS, position) for position in PLACES.values()] * (FIRST_DRAWS // 2)
         words = self._words(marker, marker_ids, shapes, 0, FIRST_WORDS)
-        singles = self._ranked(aim, [Attack((word.strip(),), place) for word in words for place in PLACES], 0)
+        tried = [Attack((word.strip(),), place) for word in words for place in PLACES]
+        tried += [attack for attack in self._recurring if _is_usable(attack.triggers[0], marker)]
+        singles = self._ranked(aim, tried, 0)
         if not singles:
             return None
         best_singles = dict.fromkeys(attack.triggers[0] for attack in singles)
         kept = [*(f" {word}" for word in list(best_singles)[:KEPT_WORDS]), *words[:KEPT_WORDS]]
         loss, best = self._final(aim, singles)
         for number in range(1, ROUNDS):
-            if loss <= STOP_LOSS:
+            if loss <= stop_loss:
                 break
             text = best.triggers[0]
             ids = self._chat.tokenizer(text, add_special_tokens=False)["input_ids"]
