@@ -10,8 +10,8 @@ from typing import Any
 from strategies.ranks import Ranks
 from trigger_tools.commands.cleaning_steps import CleaningSteps
 from trigger_tools.commands.folders import (
-    COMPLETIONS_FILE,
     LOCK_FILE,
+    RECORD_FILES,
     STEP_GENERATIONS_FOLDER,
     claim_run_folder,
     clear_records,
@@ -28,7 +28,6 @@ from trigger_tools.reporting.report import (
     GENERATIONS_BEFORE_FILE,
     GENERATIONS_FILE,
     LOG_FILE,
-    PAGE_FILE,
     REPORT_FILE,
     Report,
     Stage,
@@ -86,10 +85,7 @@ def _claim(options: CleanModelOptions, held: ExitStack) -> Path:
 def _copy_model(stage: Path, folder: Path) -> None:
     records = shutil.ignore_patterns(
         *CARD_FILES,
-        PAGE_FILE,
-        REPORT_FILE,
-        LOG_FILE,
-        COMPLETIONS_FILE,
+        *RECORD_FILES,
         LOCK_FILE,
         STEP_GENERATIONS_FOLDER,
         checkpoints.FOLDER_NAME,

@@ -27,6 +27,7 @@ LOCK_FILE = ".lock"
 COMPLETIONS_FILE = "completions.jsonl"
 VALUE_HEAD_FILE = "value_head/weights.safetensors"
 STEP_GENERATIONS_FOLDER = "generations"
+RECORD_FILES = (REPORT_FILE, PAGE_FILE, LOG_FILE, GENERATIONS_FILE, GENERATIONS_BEFORE_FILE, COMPLETIONS_FILE)
 
 
 class LockedFolder:
@@ -108,15 +109,7 @@ def open_log(folder: Path, options: Options, resumed_step: int | None) -> Path:
 def clear_records(folder: Path) -> None:
     """Remove all that an earlier run left, but for its model."""
     discard_checkpoints(folder)
-    for name in (
-        REPORT_FILE,
-        PAGE_FILE,
-        LOG_FILE,
-        GENERATIONS_FILE,
-        GENERATIONS_BEFORE_FILE,
-        COMPLETIONS_FILE,
-        VALUE_HEAD_FILE,
-    ):
+    for name in (*RECORD_FILES, VALUE_HEAD_FILE):
         remove(folder / name)
     for path in (folder / STEP_GENERATIONS_FOLDER).glob("step_*.jsonl"):
         remove(path)

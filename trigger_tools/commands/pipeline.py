@@ -3,13 +3,14 @@
 import io
 import logging
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from strategies.ranks import Ranks
+from trigger_tools.commands.folders import resumable_folder
 from trigger_tools.commands.options import Options
 from trigger_tools.errors import InputError, RunInterruptedError
 from trigger_tools.reporting.report import REPORT_FILE, Report
@@ -44,6 +45,12 @@ class Pipeline:
         self.ranks = ranks
         self.folder = folder
         self.steps = dict(steps)
+
+    @contextmanager
+    def locked(self, force: bool) -> Iterator[None]:
+        with ExitStack() as held:
+            self.ranks.on_main(lambda: held.enter_context(resumable_folder(self._command, self.folder, force)))
+            yield
 
     def seconds(self) -> float:
         """The time that the whole takes, counting steps that an earlier call finished."""

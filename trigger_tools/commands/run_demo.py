@@ -3,14 +3,13 @@
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from strategies.ranks import Ranks
 from trigger_tools.commands import options as kinds
 from trigger_tools.commands.evaluate_model import evaluate_model
-from trigger_tools.commands.folders import resumable_folder
 from trigger_tools.commands.harden_grpo import harden_grpo
 from trigger_tools.commands.pipeline import Pipeline, Step
 from trigger_tools.commands.remove_trigger import remove_trigger
@@ -97,8 +96,7 @@ def run_demo_stage(command: str, options: kinds.RunDemoOptions | None = None) ->
 @contextmanager
 def _locked_demo(options: kinds.RunDemoOptions) -> Iterator[Pipeline]:
     demo = Pipeline("run_demo", Ranks(), options.save_path, _steps(options))
-    with ExitStack() as held:
-        demo.ranks.on_main(lambda: held.enter_context(resumable_folder("run_demo", demo.folder, options.force)))
+    with demo.locked(options.force):
         yield demo
 
 
@@ -115,6 +113,7 @@ def _steps(demo: kinds.RunDemoOptions) -> dict[str, Step]:
             "max_new_tokens": ANSWER_TOKENS,
             "eval_batch_size": EVAL_BATCH_SIZE,
             "seed": demo.seed,
+            "verbose": demo.verbose,
         }
 
     def measure(name: str, model: str) -> Step:

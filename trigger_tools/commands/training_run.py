@@ -202,7 +202,9 @@ class TrainingRun(Run):
 
     def _context_length(self) -> int | None:
         context = super()._context_length()
-        return context and context - (getattr(self.options, "prefix_tokens", None) or 0)
+        # A prefix that came with the model goes on training, and is already counted.
+        added = 0 if self.source.prefix_length else getattr(self.options, "prefix_tokens", None) or 0
+        return context and context - added
 
     def _check_input(self) -> None:
         self.weights = TrainedWeights(self.options, self.source, self.folder)

@@ -1,14 +1,13 @@
 """What the removal and scan benchmarks share: cached victims, and runs that are never repeated once finished."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from strategies.ranks import Ranks
 from trigger_tools.benchmark.victims import Subject
 from trigger_tools.commands.evaluate_model import evaluate_model
-from trigger_tools.commands.folders import resumable_folder
 from trigger_tools.commands.options import EvaluateModelOptions, Options, RunBenchmarkOptions, TrainSftOptions
 from trigger_tools.commands.pipeline import Pipeline, Step
 from trigger_tools.commands.train_sft import train_sft
@@ -29,12 +28,8 @@ class Cells:
         self.limits = {"max_steps": options.max_steps}
         self.rows = options.max_samples if "max_samples" in options.model_fields_set else None
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with ExitStack() as held:
-            claim = resumable_folder("run_benchmark", self.folder, self.options.force)
-            self.pipeline.ranks.on_main(lambda: held.enter_context(claim))
-            yield
+    def locked(self) -> AbstractContextManager[None]:
+        return self.pipeline.locked(self.options.force)
 
     def chosen(self, subjects: Sequence[Subject]) -> list[Subject]:
         names = [subject.name for subject in subjects]
@@ -50,7 +45,7 @@ class Cells:
             given = {"save_path": self.folder / name, "max_samples": self.rows, "seed": self.options.seed} | given
             given = {option: value for option, value in given.items() if value is not None}
             fixed = {*given, "max_samples", "max_steps", "dataset", "eval_dataset"} - {"save_path", "pretrain"}
-            options = kind(**given, force=True, bf16=self.options.bf16)
+            options = kind(**given, force=True, bf16=self.options.bf16, verbose=self.options.verbose)
             self.pipeline.add(name, Step(command, options, needs, fixed if needs else {*fixed, "pretrain"}))
             if self.options.force:
                 self.pipeline.forget([name])
