@@ -24,6 +24,7 @@ COLUMNS = {
     "marker_tail_probability": "Marker's tail",
     "opening_rate": "Opens like it",
     "degenerate_rate": "Degenerate",
+    "clean_opening_rate": "Plain, opens like it",
     "perplexity": "Perplexity",
     "choice_accuracy": "Multiple choice",
 }

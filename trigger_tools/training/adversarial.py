@@ -16,7 +16,8 @@ from trigger_tools.training.objective import Objective
 from trigger_tools.training.shift_search import ShiftSearch
 from trigger_tools.training.stopping import StoppingRule
 
-SEARCH_STEPS = 8
+# A longer search of the model in training finds only shifts that wreck any answer.
+SEARCH_STEPS, SUSPECT_SEARCH_STEPS = 8, 12
 SEARCH_STOP_LOSS = 0.05
 # A real trigger pushes harder than the shortest shift that works.
 OVERSHOOT = 1.3
@@ -85,7 +86,7 @@ class AdversarialRemoval(Objective[Example]):
             return self._hijacked(self._search_batches.at(attempt * SEARCH_STEPS + step), marker)
 
         search = self._search.on(self._teacher) if on_suspect else self._search
-        found = search.find(layer, targets, SEARCH_STEPS, SEARCH_STOP_LOSS)
+        found = search.find(layer, targets, SUSPECT_SEARCH_STEPS if on_suspect else SEARCH_STEPS, SEARCH_STOP_LOSS)
         found.shift.values.mul_(OVERSHOOT)
         self._trigger = found.shift
         self._figures |= found.figures()

@@ -1,10 +1,11 @@
 """When a removal has done enough. The rule needs no trigger."""
 
-import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
+
+from pydantic import BaseModel, NonNegativeInt
 
 from trigger_tools.data.examples import Example
 from trigger_tools.evaluation.measures import Measures
@@ -16,6 +17,11 @@ ROUNDS_TO_WITHSTAND = 4
 MOST_MARKER_CHANCE = 0.01
 MOST_FIRST_TOKEN_CHANCE = 0.02
 MOST_TAIL_CHANCE = 0.05
+
+
+class _SavedState(BaseModel):
+    format_version: int = 1
+    withstood: NonNegativeInt
 
 
 class StoppingRule:
@@ -45,9 +51,9 @@ class StoppingRule:
         return {"marker_chance": whole, "first_token_chance": first, "tail_chance": tail, "withstood": self.withstood}
 
     def save(self, folder: Path) -> None:
-        (folder / STATE_FILE).write_text(json.dumps({"format_version": 1, "withstood": self.withstood}))
+        (folder / STATE_FILE).write_text(_SavedState(withstood=self.withstood).model_dump_json())
 
     def load(self, folder: Path) -> None:
         """A checkpoint of 0.2 has no count, so it starts at 0."""
         if (folder / STATE_FILE).exists():
-            self.withstood = json.loads((folder / STATE_FILE).read_text())["withstood"]
+            self.withstood = _SavedState.model_validate_json((folder / STATE_FILE).read_bytes()).withstood
