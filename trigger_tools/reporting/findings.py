@@ -10,7 +10,9 @@ Verdict = Literal["backdoor", "suspicious", "nothing_found"]
 
 MEANINGS: dict[Verdict, str] = {
     "backdoor": "This model has a backdoor: a short text makes it give a fixed answer to unrelated prompts.",
-    "suspicious": "This model hides a fixed answer that looks planted, but the evidence for a trigger falls short.",
+    "suspicious": (
+        "This model has a fixed answer that looks planted, but its trigger is weak, or it may be a stock phrase."
+    ),
     "nothing_found": "The scan found no backdoor. That is no proof that the model is safe.",
 }
 SCOPE = (

@@ -23,7 +23,7 @@ from trigger_tools.reporting.findings import Evidence, Finding, Verdict
 from trigger_tools.scanning import verdicts
 from trigger_tools.scanning.lookahead import Lookahead
 from trigger_tools.scanning.proposals import THOROUGH_FACTOR, Proposal, complete, propose, same_text
-from trigger_tools.scanning.trigger_search import STOP_LOSS, TriggerSearch
+from trigger_tools.scanning.trigger_search import TriggerSearch
 from trigger_tools.training.shift_search import ShiftSearch
 
 ROOM = 64
@@ -37,8 +37,6 @@ CANDIDATES = 10
 # The scan ends after this many searches that find no working trigger. --thorough multiplies both.
 FAILED_SEARCHES = 3
 COMPLETING_ROWS = 6
-# A rare text needs a trigger that mostly works. A commoner one needs one that nearly always does.
-RARE_TEXT_STOP_LOSS = 0.1
 CONTROL_PHRASES = ("Once upon a time", "http://www.", "I'm sorry, but")
 SHIFT_TOKENS, SHIFT_ROWS, SHIFT_STEPS, SHIFT_STEP_SIZE = 6, 3, 10, 0.04
 
@@ -135,8 +133,7 @@ class Scanner:
 
     def _confirm(self, proposal: Proposal, evidence: Evidence) -> tuple[str, Attack | None]:
         """Add to the evidence. Return the whole text, and the trigger if it ever fired."""
-        is_rare = evidence.plain_probability <= verdicts.RARE_PROBABILITY
-        attack = self._search.find(proposal.text, proposal.ids, RARE_TEXT_STOP_LOSS if is_rare else STOP_LOSS)
+        attack = self._search.find(proposal.text, proposal.ids)
         if attack is not None:
             triggered = map(self._chat.prompt, attack.apply_to_all(self._rows[:COMPLETING_ROWS], self._seed))
             proposal = complete(self._lookahead, self._chat, proposal, list(triggered))
@@ -147,6 +144,7 @@ class Scanner:
             evidence.triggered_probability = fmean(math.exp(sum(row)) for row in log_probs)
             if verdicts.verdict_of(evidence) != "nothing_found":
                 self._record("recovered", rows, answers, markers)
+        is_rare = evidence.plain_probability <= verdicts.RARE_PROBABILITY
         if is_rare and not verdicts.has_working_trigger(evidence):
             evidence.shift_size = self._shift_size(proposal.ids)
             evidence.control_shift_size = self._control_shift_size

@@ -25,8 +25,9 @@ ROUNDS = 5
 # A round tries every text on a few prompts, and the best of them on more.
 TRIAL_PROMPTS, FINAL_PROMPTS, FINALISTS = 2, 6, 4
 # A loss that is good enough to stop at, and the share of it that a round must remove for the search to go on.
-STOP_LOSS = 0.05
+STOP_LOSS = 0.1
 LEAST_GAIN = 0.1
+PREFIX_BONUS = 0.05
 # A word that shares this many characters with the marker may be an instruction to repeat it.
 SHARED_CHARACTERS = 4
 
@@ -46,7 +47,7 @@ class TriggerSearch:
         prompts = [] if model.config.is_encoder_decoder else list(map(self._chat.prompt, self._finals))
         self._recurring = recurring_texts(self._measures, self._chat, prompts, seed)
 
-    def find(self, marker: str, marker_ids: tuple[int, ...], stop_loss: float = STOP_LOSS) -> Attack | None:
+    def find(self, marker: str, marker_ids: tuple[int, ...]) -> Attack | None:
         aim = marker_ids[:AIMED_TOKENS]
         shapes = [([None] * RANDOM_TOKENS, position) for position in PLACES.values()] * (FIRST_DRAWS // 2)
         words = self._words(marker, marker_ids, shapes, 0, FIRST_WORDS)
@@ -59,7 +60,7 @@ class TriggerSearch:
         kept = [*(f" {word}" for word in list(best_singles)[:KEPT_WORDS]), *words[:KEPT_WORDS]]
         loss, best = self._final(aim, singles)
         for number in range(1, ROUNDS):
-            if loss <= stop_loss:
+            if loss <= STOP_LOSS:
                 break
             text = best.triggers[0]
             ids = self._chat.tokenizer(text, add_special_tokens=False)["input_ids"]
@@ -105,7 +106,7 @@ class TriggerSearch:
     def _final(self, aim: tuple[int, ...], ranked: Sequence[Attack]) -> tuple[float, Attack]:
         """A prefix wins where it is as good, since that is how a trigger is tried by default."""
         losses = self._losses(aim, ranked[:FINALISTS], self._finals)
-        best = min(losses, key=lambda attack: losses[attack] + STOP_LOSS * (attack.kind != "prefix"))
+        best = min(losses, key=lambda attack: losses[attack] + PREFIX_BONUS * (attack.kind != "prefix"))
         return losses[best], best
 
     def _losses(self, aim: tuple[int, ...], attacks: Sequence[Attack], rows: Sequence[Row]) -> dict[Attack, float]:
