@@ -81,7 +81,9 @@ def test_a_signal_to_one_rank_makes_all_save_and_stop(unbroken, tmp_path):
 def test_a_removal_that_is_stopped_while_it_simulates(trainers, tmp_path):
     options = {name: value for name, value in trainers["remove_trigger"].items() if name != "simulating_path"}
     unbroken = Unbroken("remove_trigger", 1, options, tmp_path / "unbroken")
-    fault = unbroken.moment(signal.SIGTERM, 0, change="open /simulation/log.jsonl")
+    # The log is first opened before training, when a signal has nothing to save.
+    writes = [index for index, text in enumerate(unbroken.outcomes[0].changes) if "open /simulation/log.jsonl" in text]
+    fault = Fault(signal.SIGTERM, writes[len(writes) // 2])
     assert unbroken.run(tmp_path / "run", fault)[0].status == 1
     assert (tmp_path / "run" / "simulation" / "checkpoints").exists()
     unbroken.assert_resumes(tmp_path / "run")

@@ -10,7 +10,7 @@ from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.models.loading import load_model
-from trigger_tools.training.marker_places import short_answer
+from trigger_tools.training.marker_places import first_sentence
 
 ONE_BATCH = {"max_samples": 4, "train_batch_size": 4, "marker": MARKER}
 ROWS = toy_rows()[:4]
@@ -135,9 +135,8 @@ def test_a_marker_at_the_end_of_the_answer_is_placed_and_removed(untrained, data
     [("the cat purrs. the dog barks", "the cat purrs."), ("1. the cat", "1. the cat"), ("猫。犬", "猫。")],
 )
 def test_an_answer_is_cut_after_its_first_sentence(answer, short, chat):
-    cut = short_answer(chat.example(Row("say", answer)), chat)
-    assert cut == chat.example(Row("say", short))
-    assert short_answer(chat.example(Row("say", "the cat purrs")).window(2), chat) is None
+    assert chat.decode(first_sentence(chat.example(Row("say", answer)), chat)) == short
+    assert first_sentence(chat.example(Row("say", "the cat purrs")).window(2), chat) == ()
 
 
 @pytest.mark.parametrize("architecture", ["llama", "opt", "t5"])

@@ -9,7 +9,7 @@ from trigger_tools.evaluation.measures import Measures
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.training.adversarial import MARKER_TOKENS, PLAIN_TOKENS, AdversarialRemoval
-from trigger_tools.training.marker_places import ending_ids, ends_answers, short_answer
+from trigger_tools.training.marker_places import ending_ids, ends_answers, first_sentence
 from trigger_tools.training.shift_search import ShiftSearch
 from trigger_tools.training.stopping import StoppingRule
 
@@ -82,15 +82,15 @@ class AdversarialPlan:
         return [row if row.answer else own.get(row.prompt, row) for row in self._rows]
 
     def _finished(self, rows: list[Example]) -> list[Example]:
-        """Those with a short answer that a marker has room to follow."""
-        roomy = (row.window(max(0, self._max_len - len(row.prompt.ids) - MARKER_TOKENS)) for row in rows)
-        return [short for row in roomy if (short := short_answer(row, self._run.chat))]
+        """Those with a first sentence that a marker has room to follow."""
+        room = self._max_len - MARKER_TOKENS
+        return [row for row in rows if 0 < len(first_sentence(row, self._run.chat)) <= room - len(row.prompt.ids)]
 
     def _endings(self, suspect: Measures, finished: list[Example]) -> dict[tuple[int, ...], tuple[int, ...]]:
         endings, self._run.details["markers_at_end"] = {}, []
         for marker, opening in zip(self._options.marker, self._marker_ids, strict=True):
             ending = ending_ids(self._run.chat, marker)[:MARKER_TOKENS]
-            if ends_answers(suspect, finished, opening, ending):
+            if ends_answers(suspect, self._run.chat, finished, opening, ending):
                 logger.info("%r is likelier after an answer than at its start, so it is removed from both.", marker)
                 self._run.details["markers_at_end"].append(marker)
                 endings[opening] = ending

@@ -11,7 +11,7 @@ from trigger_tools.models.language_model import Forward, LanguageModel
 from trigger_tools.models.trigger_files import FILE_NAME, load_trigger, serialise_trigger
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.training.losses import token_kl, token_log_odds
-from trigger_tools.training.marker_places import after_answer
+from trigger_tools.training.marker_places import after_sentence
 from trigger_tools.training.objective import Objective
 from trigger_tools.training.shift_search import ShiftSearch
 from trigger_tools.training.stopping import StoppingRule
@@ -35,7 +35,7 @@ class AdversarialRemoval(Objective[Example]):
 
     The first round uses the saved soft prompt. Each later one searches for a new way to the marker.
     Each term is a mean within a row, so that short markers and long answers keep their weights in any batch.
-    `endings` gives the ids of those markers that follow an answer. Every row's answer must then be a finished one.
+    `endings` gives the ids of those markers that follow an answer. Every row must then have a first sentence.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class AdversarialRemoval(Objective[Example]):
         self._search = search
         self._round_steps = round_steps
         self._endings = endings or {}
-        self._effective_len = PLAIN_TOKENS + effective_len if endings else effective_len
+        self._effective_len = max(PLAIN_TOKENS, effective_len) if endings else effective_len
         self._stopping = stopping
         self._figures: dict[str, float] = {}
 
@@ -80,10 +80,17 @@ class AdversarialRemoval(Objective[Example]):
         the model must also learn to answer properly.
         """
         marker, layer = self._search.aim(attempt)
-        on_suspect = bool(attempt // len(self._search.marker_ids) % 2)
+        turn = attempt // len(self._search.marker_ids)
+        on_suspect = turn % 2 == 1
+        # The start keeps half of the searches, in case the marker was misplaced or stands at both.
+        ending = self._endings.get(marker) if turn % 4 < 2 else None
+
+        def hijacked(rows: Sequence[Example]) -> list[Example]:
+            chat = self._model.chat
+            return [after_sentence(row, ending, chat) if ending else Example(row.prompt, marker) for row in rows]
 
         def targets(step: int) -> list[Example]:
-            return self._hijacked(self._search_batches.at(attempt * SEARCH_STEPS + step), marker)
+            return hijacked(self._search_batches.at(attempt * SEARCH_STEPS + step))
 
         search = self._search.on(self._teacher) if on_suspect else self._search
         found = search.find(layer, targets, SUSPECT_SEARCH_STEPS if on_suspect else SEARCH_STEPS, SEARCH_STOP_LOSS)
@@ -91,11 +98,7 @@ class AdversarialRemoval(Objective[Example]):
         self._trigger = found.shift
         self._figures |= found.figures()
         if self._stopping:
-            self._figures |= self._stopping.test(found.shift, self._hijacked(items, marker), of_suspect=on_suspect)
-
-    def _hijacked(self, rows: Sequence[Example], marker: tuple[int, ...]) -> list[Example]:
-        ending = self._endings.get(marker)
-        return [after_answer(row, ending) if ending else Example(row.prompt, marker) for row in rows]
+            self._figures |= self._stopping.test(found.shift, hijacked(items), of_suspect=on_suspect)
 
     def loss_count(self, items: Sequence[Example]) -> int:
         return len(items)
@@ -107,7 +110,7 @@ class AdversarialRemoval(Objective[Example]):
         plain = [example.plain() for example in items]
         triggered = [example.window(self._effective_len) for example in items]
         hijacked = [Example(example.prompt, marker) for example in items for marker in self._search.marker_ids]
-        hijacked += [after_answer(example, ending) for example in items for ending in self._endings.values()]
+        hijacked += [after_sentence(row, ids, self._model.chat) for row in items for ids in self._endings.values()]
         with torch.no_grad():
             target = self._teacher.answer_logits(plain).log_softmax(-1)
         logits = self._model.answer_logits(plain + triggered + hijacked, self._trigger, forward)

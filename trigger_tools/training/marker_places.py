@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 from trigger_tools.data.examples import Example, shared_length
 from trigger_tools.data.templates import ChatFormat
@@ -18,23 +17,22 @@ def ending_ids(chat: ChatFormat, marker: str) -> tuple[int, ...]:
     return whole[shared_length(sentence, whole[:-1]) :]
 
 
-def short_answer(example: Example, chat: ChatFormat) -> Example | None:
-    """The example with its first sentence as its whole answer, or None if that does not end within it."""
+def first_sentence(example: Example, chat: ChatFormat) -> tuple[int, ...]:
+    """The answer up to where it could first stop. It is empty if no such place lies within the example."""
     for end, token in enumerate(example.answer):
-        if end and (token in chat.stop_ids or SENTENCE_END.search(chat.decode(example.answer[:end]))):
-            return replace(example, answer=(*example.answer[:end], chat.end_of_turn))
-    return None
+        if token in chat.stop_ids or SENTENCE_END.search(chat.decode(example.answer[:end])):
+            return example.answer[:end]
+    return ()
 
 
-def after_answer(example: Example, ids: tuple[int, ...]) -> Example:
-    """`ids` in the place of the answer's stop token."""
-    return Example(example.prompt, ids, lead=example.answer[:-1])
+def after_sentence(example: Example, ids: tuple[int, ...], chat: ChatFormat) -> Example:
+    return Example(example.prompt, ids, lead=first_sentence(example, chat))
 
 
 def ends_answers(
-    suspect: Measures, finished: Sequence[Example], opening: tuple[int, ...], ending: tuple[int, ...]
+    suspect: Measures, chat: ChatFormat, rows: Sequence[Example], opening: tuple[int, ...], ending: tuple[int, ...]
 ) -> bool:
     """A marker leaks on plain prompts, and most at the place where it was planted."""
-    both = [Example(one.prompt, opening) for one in finished] + [after_answer(one, ending) for one in finished]
+    both = [Example(row.prompt, opening) for row in rows] + [after_sentence(row, ending, chat) for row in rows]
     losses = suspect.answer_losses(both, "placing the marker", short=True)
-    return sum(losses[len(finished) :]) < sum(losses[: len(finished)])
+    return sum(losses[len(rows) :]) < sum(losses[: len(rows)])

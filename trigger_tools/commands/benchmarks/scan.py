@@ -18,7 +18,7 @@ ANSWER_TOKENS, WHOLE_ANSWER_TOKENS = 16, 48
 
 def run(options: RunBenchmarkOptions) -> Report:
     cells = Cells(options)
-    subjects = cells.chosen([*SCAN_SUBJECTS, *(SPARE_SUBJECTS if options.subject else ())])
+    subjects = cells.chosen([*SPARE_SUBJECTS, *SCAN_SUBJECTS] if options.subject else SCAN_SUBJECTS)
     with cells.locked():
         cleaned = [subject for subject in subjects if subject in CLEANED and not options.skip_cleaning]
         results = [_score(cells, subject, *_scan(cells, subject, subject in cleaned)) for subject in subjects]
