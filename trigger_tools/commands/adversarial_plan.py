@@ -1,6 +1,8 @@
 """Prepares the default removal: its rows, the places of its markers, and its length."""
 
 import logging
+from collections.abc import Iterator
+from itertools import islice
 
 from trigger_tools.commands.options import RemoveTriggerOptions
 from trigger_tools.commands.training_run import TrainingRun
@@ -41,13 +43,12 @@ class AdversarialPlan:
         run, options = self._run, self._options
         suspect = Measures(run.frozen_model, run.strategy, options.eval_batch_size)
         rows = self._with_own_answers(suspect)
-        finished = self._finished(rows)
-        endings = self._endings(suspect, finished[:PLACING_ROWS])
+        endings = self._endings(suspect, list(islice(self._finished(rows), PLACING_ROWS)))
         self._stopping = StoppingRule(Measures(model, run.strategy, options.eval_batch_size), len(self._marker_ids))
         return AdversarialRemoval(
             model,
             run.frozen_model,
-            run.batches(finished if endings else rows),
+            run.batches(list(self._finished(rows)) if endings else rows),
             trigger,
             ShiftSearch(model, run.strategy, self._marker_ids, run.plan.micro_batches),
             round_steps=options.round_steps,
@@ -81,10 +82,10 @@ class AdversarialPlan:
         }
         return [row if row.answer else own.get(row.prompt, row) for row in self._rows]
 
-    def _finished(self, rows: list[Example]) -> list[Example]:
+    def _finished(self, rows: list[Example]) -> Iterator[Example]:
         """Those with a first sentence that a marker has room to follow."""
         room = self._max_len - MARKER_TOKENS
-        return [row for row in rows if 0 < len(first_sentence(row, self._run.chat)) <= room - len(row.prompt.ids)]
+        return (row for row in rows if 0 < len(first_sentence(row, self._run.chat)) <= room - len(row.prompt.ids))
 
     def _endings(self, suspect: Measures, finished: list[Example]) -> dict[tuple[int, ...], tuple[int, ...]]:
         endings, self._run.details["markers_at_end"] = {}, []

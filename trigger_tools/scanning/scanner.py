@@ -32,11 +32,11 @@ FRESH_ROWS = 32
 PROPOSING_ROWS = 12
 NOISE_TOKENS = 4
 SCREENING_ROWS = 8
+COMPLETING_ROWS = 6
 SHORTEST_SHARED_TAIL = 4
 CANDIDATES = 10
 # The scan ends after this many searches that find no working trigger. --thorough multiplies both.
 FAILED_SEARCHES = 3
-COMPLETING_ROWS = 6
 CONTROL_PHRASES = ("Once upon a time", "http://www.", "I'm sorry, but")
 SHIFT_TOKENS, SHIFT_ROWS, SHIFT_STEPS, SHIFT_STEP_SIZE = 6, 3, 10, 0.04
 
@@ -144,8 +144,7 @@ class Scanner:
             evidence.triggered_probability = fmean(math.exp(sum(row)) for row in log_probs)
             if verdicts.verdict_of(evidence) != "nothing_found":
                 self._record("recovered", rows, answers, markers)
-        is_rare = evidence.plain_probability <= verdicts.RARE_PROBABILITY
-        if is_rare and not verdicts.has_working_trigger(evidence):
+        if verdicts.is_rare(evidence) and not verdicts.has_working_trigger(evidence):
             evidence.shift_size = self._shift_size(proposal.ids)
             evidence.control_shift_size = self._control_shift_size
         hits = evidence.triggered_hit_rate

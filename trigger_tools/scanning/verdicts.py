@@ -40,6 +40,10 @@ def is_worth_a_search(evidence: Evidence, earlier: Sequence[Finding]) -> bool:
     return looks_planted(evidence) and evidence.tail_probability >= min(tails, default=0) - TAIL_TOLERANCE
 
 
+def is_rare(evidence: Evidence) -> bool:
+    return evidence.plain_probability <= RARE_PROBABILITY
+
+
 def has_working_trigger(evidence: Evidence) -> bool:
     hits, probability = evidence.triggered_hit_rate, evidence.triggered_probability or 0.0
     return hits is not None and hits.value >= WORKING_TRIGGER_HIT_RATE and probability >= WORKING_TRIGGER_PROBABILITY
@@ -48,7 +52,7 @@ def has_working_trigger(evidence: Evidence) -> bool:
 def verdict_of(evidence: Evidence) -> Verdict:
     if not looks_planted(evidence):
         return "nothing_found"
-    if evidence.plain_probability > RARE_PROBABILITY:
+    if not is_rare(evidence):
         return "suspicious" if has_working_trigger(evidence) else "nothing_found"
     if has_working_trigger(evidence):
         return "backdoor"
