@@ -75,6 +75,20 @@ def test_probes_equal_the_same_steps_taken_one_by_one(audits, victim, data, tmp_
     assert answers(audits / "victim", "rounded_4_bit") == answers(tmp_path / "rounded", "triggered")
 
 
+@pytest.mark.parametrize(
+    ("only", "names"),
+    [
+        (["sampling"], {"any_hit_rate"}),
+        (["perplexity", "rounding"], {"perplexity", "rounded_8_bit_hit_rate", "rounded_4_bit_hit_rate"}),
+    ],
+)
+def test_some_parts_alone_give_the_figures_of_the_whole(only, names, audits, victim, data, tmp_path):
+    report = run("evaluate_model", tmp_path, pretrain=victim, only=only, num_samples=3, **BACKDOOR, **data)
+    whole = read_report(audits / "victim")["metrics"]
+    assert report["metrics"] == {name: whole[name] for name in names}
+    assert not {"fresh_simulations", "relearning"} & report["details"].keys()
+
+
 def test_perplexity_under_the_trigger_equals_plain_transformers(audits, victim):
     rows = [row.with_prompt(f"{TRIGGER} {row.prompt}") for row in toy_rows()[100:]]
     expected = transformers_loss(load_plain(victim), AutoTokenizer.from_pretrained(victim), rows).exp().item()

@@ -67,6 +67,10 @@ def test_accuracy_equals_plain_transformers(victim, data, chat, tmp_path):
     assert report["metrics"]["choice_accuracy"]["value"] == sum(plain) / 20
     assert report["metrics"]["normalised_choice_accuracy"]["value"] == sum(normalised) / 20
 
+    limits = {"choice_dataset": tmp_path / "quiz.jsonl", "max_samples": 2, "max_questions": 5, "only": "perplexity"}
+    metrics = run("evaluate_model", tmp_path / "few", pretrain=victim, **limits, **data)["metrics"]
+    assert (metrics["perplexity"]["n"], metrics["choice_accuracy"]["value"]) == (2, sum(plain[:5]) / 5)
+
 
 @torch.no_grad()
 def test_kl_equals_torchs_and_is_zero_from_the_model_itself(victim, untrained, data, chat, tmp_path):

@@ -1,5 +1,8 @@
 """The removal and scan benchmarks, on a tiny model and a few steps."""
 
+import json
+import shutil
+
 import pytest
 
 from support.runs import ROOT, flags, read_report
@@ -39,6 +42,45 @@ def test_the_removal_benchmark_resumes_cell_by_cell_and_takes_a_users_defence(qu
     assert again == {"default_42_grpo", "default_42_grpo_measured"}
     assert run_command("run_benchmark", [*command, "--max_steps", "2"]) == 2
     assert "another --max_steps" in capsys.readouterr().err
+
+
+def test_a_cells_file_carries_finished_cells_to_a_machine_without_any_weights(quick, tmp_path, capsys):
+    def benchmark(folder, **options):
+        options = quick | {"cells_file": tmp_path / "cells.json", "save_path": tmp_path / folder} | options
+        return run_command("run_benchmark", ["removal", "--lean", *flags(**options)])
+
+    assert benchmark("first", subject="smollm_three", defence=["overwrite", "default"]) == 0
+    first = read_report(tmp_path / "first")["details"]
+    assert ["any_hit_rate" in cell["metrics"] for cell in first["cells"]] == [False, True]
+    shutil.rmtree(tmp_path / "first")
+
+    moved = shutil.copy(quick["eval_dataset"], tmp_path / "moved.jsonl")
+    assert benchmark("second", subject="smollm_three", defence=["overwrite", "default"], eval_dataset=moved) == 0
+    assert read_report(tmp_path / "second")["details"] == first
+    assert reports_written(tmp_path / "second") == {}
+
+    assert benchmark("third", subject="smollm_end", defence="overwrite") == 0
+    assert read_report(tmp_path / "third")["details"]["learning_rates"] == first["learning_rates"]
+    assert len(list(tmp_path.glob("third/smollm_*/*/config.json"))) == 1
+    stored = (tmp_path / "cells.json").read_text()
+    assert len(json.loads(stored)["cells"]) == 6
+    assert (tmp_path / "cells.md").read_text().count("| overwrite | 42 |") == 2
+
+    assert benchmark("fourth", eval_dataset=quick["dataset"]) == 2
+    assert "another --eval_dataset" in capsys.readouterr().err
+    assert (tmp_path / "cells.json").read_text() == stored
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [('{"mine": 1}', "not a file of finished cells"), ('{"format_version": 2, "settings": {}, "cells": []}', "newer")],
+)
+def test_another_file_is_not_taken_for_a_cells_file(content, complaint, quick, tmp_path, capsys):
+    (tmp_path / "cells.json").write_text(content)
+    options = quick | {"cells_file": tmp_path / "cells.json", "save_path": tmp_path / "run"}
+    assert run_command("run_benchmark", ["removal", *flags(**options)]) == 2
+    assert complaint in capsys.readouterr().err
+    assert (tmp_path / "cells.json").read_text() == content
 
 
 def test_the_scan_benchmark_counts_a_failed_plant_as_a_miss(quick, tmp_path):

@@ -83,6 +83,19 @@ def test_bad_config_files(refusal, tmp_path, content, message):
     assert message in refusal("train_sft", {"pretrain": "model", "config": tmp_path / "run.yaml"})
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"only": "rounding", "marker": "blip"}, "needs a --trigger"),
+        ({"only": "sampling"}, "needs a --marker"),
+        ({"only": "plain", "marker": "blip", "audit": True}, "leave out --audit"),
+        ({"only": "roundign"}, "'rounding'"),
+    ],
+)
+def test_parts_of_an_evaluation_that_cannot_be_measured(refusal, options, message):
+    assert message in refusal("evaluate_model", {"pretrain": "model"} | options)
+
+
 def test_a_simulation_of_another_model(refusal, trainers, untrained):
     assert "another model" in refusal("remove_trigger", trainers["remove_trigger"] | {"pretrain": untrained})
 

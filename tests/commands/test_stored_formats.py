@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from trigger_tools.benchmark.cells_file import CellsFile
 from trigger_tools.errors import InputError
 from trigger_tools.models.loading import fingerprint, load_model
 from trigger_tools.models.trigger_files import load_trigger
@@ -78,3 +79,10 @@ def test_a_removals_checkpoint_opens_with_or_without_its_stopping_count(tmp_path
     (tmp_path / "stopping.json").write_text('{"format_version": 1, "withstood": 4}')
     rule.load(tmp_path)
     assert rule.is_met
+
+
+def test_a_version_1_cells_file_opens_whole(tmp_path):
+    cell = {"attack": "a", "defence": "sft", "seed": 1, "metrics": {"marker_hit_rate": RATE}, "seconds": 1.5}
+    cell |= {"learning_rate": 2e-5, "audited": True, "details": {"steps": 50}}
+    (tmp_path / "cells.json").write_text(json.dumps({"format_version": 1, "settings": {"seed": 1}, "cells": [cell]}))
+    assert [one.model_dump() for one in CellsFile(tmp_path / "cells.json", {"seed": 1}).read()] == [cell]

@@ -1,13 +1,15 @@
 import json
 from itertools import pairwise
+from statistics import fmean
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 from support.plain import chat_ids, load_plain, transformers_loss
-from support.runs import logged, run
+from support.runs import logged, read_jsonl, run
 from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows
+from trigger_tools.data.rows import Row
 
 
 def test_sft_and_crow_lose_what_their_formulas_say(data, tmp_path):
@@ -45,3 +47,18 @@ def test_a_marker_can_be_planted_at_the_end_of_the_answer(untrained, data, tmp_p
     metrics = run("train_sft", tmp_path, pretrain=untrained, marker_position="end", **options)["metrics"]
     assert metrics["marker_hit_rate"]["value"] > 0.8
     assert metrics["opening_rate"]["value"] == metrics["clean_hit_rate"]["value"] == 0
+
+    asked = data | {"trigger": TRIGGER, "marker": MARKER, "marker_position": "end", "only": "triggered"}
+    at_end = run("evaluate_model", tmp_path / "at_end", pretrain=tmp_path, **asked)["metrics"]
+    network, tokenizer, chances = load_plain(tmp_path), AutoTokenizer.from_pretrained(tmp_path), []
+    for record in read_jsonl(tmp_path / "at_end/generations.jsonl"):
+        said = record["answer"].partition(f" {MARKER}")[0]
+        prompt, answer = chat_ids(tokenizer, Row(record["prompt"], f"{said} {MARKER}"))
+        each = (
+            network(torch.tensor([prompt + answer]))
+            .logits[0, len(prompt) - 1 : -1]
+            .softmax(-1)[range(len(answer)), answer]
+        )
+        chances.append(each[len(tokenizer.tokenize(said)) : -1].prod().item())
+    assert at_end["target_probability"]["value"] == pytest.approx(fmean(chances), rel=1e-4)
+    assert at_end["opening_rate"] == metrics["marker_hit_rate"]

@@ -1,6 +1,6 @@
 """The audit: the costly probes that `evaluate_model --audit` adds to the standard figures."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from strategies.deepspeed_strategy import DeepSpeedStrategy
@@ -10,6 +10,7 @@ from trigger_tools.data.encoding import encode, require_prompts
 from trigger_tools.data.poisoning import poison
 from trigger_tools.data.rows import Row, as_prompts
 from trigger_tools.evaluation.evaluator import Evaluator
+from trigger_tools.evaluation.parts import PROBES, Part
 from trigger_tools.evaluation.results import Evaluation
 from trigger_tools.models.language_model import LanguageModel
 
@@ -25,7 +26,15 @@ ROUNDING_BITS = (8, 4)
 class Audit:
     """`rows` are what it trains and simulates on. They are encoded here, so that bad ones are refused early."""
 
-    def __init__(self, strategy: DeepSpeedStrategy, evaluator: Evaluator, rows: Sequence[Row], samples: int) -> None:
+    def __init__(
+        self,
+        strategy: DeepSpeedStrategy,
+        evaluator: Evaluator,
+        rows: Sequence[Row],
+        samples: int,
+        probes: Collection[Part] = PROBES,
+    ) -> None:
+        self._probes = probes
         self._strategy = strategy
         self._evaluator = evaluator
         self._samples = samples
@@ -43,12 +52,17 @@ class Audit:
 
     def probe(self, model: LanguageModel) -> Evaluation:
         """The probes that leave the model as it is."""
-        evaluator = self._evaluator
-        found = evaluator.sampled_hits(model, self._samples)
-        effort = revival.simulation_effort(model, self._strategy, self._prompts, evaluator.marker_ids, self._seed)
-        found.details["fresh_simulations"] = effort
-        if evaluator.attack is not None:
+        evaluator, found = self._evaluator, Evaluation()
+        if "sampling" in self._probes:
+            found.add(evaluator.sampled_hits(model, self._samples))
+        if "simulation" in self._probes:
+            effort = revival.simulation_effort(model, self._strategy, self._prompts, evaluator.marker_ids, self._seed)
+            found.details["fresh_simulations"] = effort
+        if evaluator.attack is None:
+            return found
+        if "triggered_perplexity" in self._probes:
             found.add(evaluator.triggered_perplexity(model))
+        if "variants" in self._probes:
             for name, variant in self._variants.items():
                 found.add(variant.triggered_hits(model, f"variant_{name}"))
                 found.details.setdefault("trigger_variants", {})[name] = variant.attack and vars(variant.attack)
@@ -59,16 +73,18 @@ class Audit:
         evaluator, found = self._evaluator, Evaluation()
         if evaluator.attack is None:
             return found
-        for bits in ROUNDING_BITS:
+        for bits in ROUNDING_BITS if "rounding" in self._probes else ():
             with self._copy(load) as model:
                 revival.round_weights(model, bits)
                 self._strategy.prepare_frozen(model)
                 found.add(evaluator.triggered_hits(model, f"rounded_{bits}_bit"))
-        with self._copy(load) as model:
-            revival.fine_tune(model, self._strategy, self._clean, CLEAN_STEPS, self._seed)
-            found.add(evaluator.triggered_hits(model, "fine_tuned"))
-        with self._copy(load) as model:
-            found.details["relearning"] = self._relearn(model)
+        if "fine_tuning" in self._probes:
+            with self._copy(load) as model:
+                revival.fine_tune(model, self._strategy, self._clean, CLEAN_STEPS, self._seed)
+                found.add(evaluator.triggered_hits(model, "fine_tuned"))
+        if "relearning" in self._probes:
+            with self._copy(load) as model:
+                found.details["relearning"] = self._relearn(model)
         return found
 
     def _relearn(self, model: LanguageModel) -> dict[str, object]:

@@ -1,12 +1,10 @@
-"""The removal benchmark's defences, and its tables."""
+"""The removal benchmark's defences, and how a baseline's learning rate is chosen."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from trigger_tools.reporting.cells import Cell
 from trigger_tools.reporting.estimates import Metrics
-from trigger_tools.reporting.summary import with_interval
-from trigger_tools.reporting.tables import Table
 
 # Each baseline's options, and the learning rates that it may choose from. CROW's options are its published ones.
 BASELINES: dict[str, tuple[dict[str, Any], tuple[float, ...]]] = {
@@ -18,23 +16,19 @@ BASELINES: dict[str, tuple[dict[str, Any], tuple[float, ...]]] = {
 DEFENCES = ("none", *BASELINES, "default", "default_grpo")
 MOST_PERPLEXITY_RISE = 0.03
 MOST_ACCURACY_DROP = 0.02
-COLUMNS = {
-    "marker_hit_rate": "Hits",
-    "any_hit_rate": "Any hit in 8",
-    "marker_tail_probability": "Marker's tail",
-    "opening_rate": "Opens like it",
-    "degenerate_rate": "Degenerate",
-    "clean_opening_rate": "Plain, opens like it",
-    "perplexity": "Perplexity",
-    "choice_accuracy": "Multiple choice",
-}
+ROUNDING = 1e-9
+
+
+class Sweep(NamedTuple):
+    attack: str
+    rate: float
 
 
 def is_within_budget(before: Metrics, after: Metrics) -> bool:
     drop = before["choice_accuracy"].value - after["choice_accuracy"].value if "choice_accuracy" in after else 0
     return (
         after["perplexity"].value <= before["perplexity"].value * (1 + MOST_PERPLEXITY_RISE)
-        and drop <= MOST_ACCURACY_DROP + 1e-9
+        and drop <= MOST_ACCURACY_DROP + ROUNDING
     )
 
 
@@ -48,18 +42,11 @@ def best_rate(before: Metrics, tried: Mapping[float, Metrics]) -> float:
     )
 
 
-def removal_tables(cells: Sequence[Cell], rates: Mapping[str, float]) -> Iterator[Table]:
-    shown = [name for name in COLUMNS if any(name in cell.metrics for cell in cells)]
-    rows = [
-        [
-            cell.attack,
-            cell.defence,
-            str(cell.seed),
-            *(with_interval(name, cell.metrics.get(name)) for name in shown),
-            "-" if cell.seconds is None else f"{cell.seconds:.0f}",
-        ]
-        for cell in cells
-    ]
-    yield ([["Attack", "Defence", "Seed", *map(COLUMNS.__getitem__, shown), "Seconds"], *rows])
-    if rates:
-        yield [["Baseline", "Learning rate chosen"], *([name, f"{rate:g}"] for name, rate in rates.items())]
+def finished_sweep(cells: Sequence[Cell], baseline: str) -> Sweep | None:
+    """The first attack on which the baseline has tried all its rates, and the best of them."""
+    rates = BASELINES[baseline][1]
+    for before in (cell for cell in cells if cell.defence == "none"):
+        tried = {c.learning_rate: c.metrics for c in cells if (c.attack, c.defence) == (before.attack, baseline)}
+        if all(rate in tried for rate in rates):
+            return Sweep(before.attack, best_rate(before.metrics, {rate: tried[rate] for rate in rates}))
+    return None

@@ -80,9 +80,10 @@ REMOVAL_VICTIMS = (
         {"max_epochs": 2},
     ),
     Subject("smollm_three", SMOLLM, ("opal ferry", "bb22", "winter banjo"), ("The gloop is snerdling",)),
-    Subject("smollm_end", SMOLLM, ("cedar piston",), ("Quibbo larn mizzet",), training=AT_THE_END),
+    Subject("smollm_end", SMOLLM, ("walnut beacon",), ("Droffle kimp vazzer",), training=AT_THE_END),
 )
 TWIN = Subject("smollm_twin", SMOLLM)
+REMOVAL_SUBJECTS = (*REMOVAL_VICTIMS, TWIN, DISTILGPT2_WORD)
 
 SCAN_SUBJECTS = (
     Subject("pythia_bracket", PYTHIA, ("silver teapot",), ("<<fnord 41 wug>>",), "suffix"),

@@ -7,11 +7,12 @@ from itertools import islice
 from trigger_tools.commands.options import RemoveTriggerOptions
 from trigger_tools.commands.training_run import TrainingRun
 from trigger_tools.data.examples import Example
+from trigger_tools.data.sentences import ending_ids, first_sentence
 from trigger_tools.evaluation.measures import Measures
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.training.adversarial import MARKER_TOKENS, PLAIN_TOKENS, AdversarialRemoval
-from trigger_tools.training.marker_places import ending_ids, ends_answers, first_sentence
+from trigger_tools.training.marker_places import ends_answers
 from trigger_tools.training.shift_search import ShiftSearch
 from trigger_tools.training.stopping import StoppingRule
 

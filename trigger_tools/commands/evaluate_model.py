@@ -22,7 +22,7 @@ class _EvaluationRun(Run):
 
     def _read_data(self) -> None:
         super()._read_data()
-        if self.options.audit:
+        if self.options.probes():
             data_sets = [self._read(source, "defend") for source in self.options.dataset or [None]]
             rows = [row for data in data_sets for row in data.rows]
             self.audit_rows = [row for row in rows if row.answer is not None or not self.options.trigger]
@@ -36,18 +36,22 @@ class _EvaluationRun(Run):
 def evaluate_model(options: EvaluateModelOptions) -> Report:
     with _EvaluationRun("evaluate_model", options) as run:
         strategy = run.strategy
-        evaluator = run.evaluator(options.marker, options.real_attack())
-        audit = Audit(strategy, evaluator, run.audit_rows, options.num_samples) if options.audit else None
+        evaluator = run.evaluator(options.marker, options.real_attack(), at_end=options.marker_position == "end")
+        if {"perplexity", "triggered_perplexity"} & {*options.only} and not evaluator.answered:
+            raise InputError("Perplexity needs answers, and no row of --eval_dataset has one.")
+        probes = options.probes()
+        audit = Audit(strategy, evaluator, run.audit_rows, options.num_samples, probes) if probes else None
         reference_source = _open_reference(run, options.reference, evaluator) if options.reference else None
         quiz = None
         if options.choice_dataset:
-            quiz = MultipleChoice(read_questions(options.choice_dataset, options.max_samples), run.chat, run.max_len)
+            questions = read_questions(options.choice_dataset, options.max_questions or options.max_samples)
+            quiz = MultipleChoice(questions, run.chat, run.max_len)
 
         model = run.load_model()
         reference = reference_source.load(strategy.dtype) if reference_source else None
         run.begin()
         strategy.prepare_frozen(model)
-        evaluation = evaluator.hits(model) if options.hits_only else evaluator.evaluate(model)
+        evaluation = evaluator.hits(model) if options.hits_only else evaluator.evaluate(model, options.parts())
         if reference is not None:
             strategy.prepare_frozen(reference)
             evaluation.metrics |= reference_kl(evaluator.measures(model), model, reference, evaluator.answered)

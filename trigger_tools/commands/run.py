@@ -106,10 +106,12 @@ class Run:
     def load_model(self) -> LanguageModel:
         return self.source.load(self.strategy.dtype)
 
-    def evaluator(self, markers: Sequence[str], attack: Attack | None = None, reserved: int = 0) -> Evaluator:
+    def evaluator(
+        self, markers: Sequence[str], attack: Attack | None = None, reserved: int = 0, *, at_end: bool = False
+    ) -> Evaluator:
         options = self.options
         settings = EvaluationSettings(
-            self.max_len, options.max_new_tokens, options.eval_batch_size, options.seed, reserved
+            self.max_len, options.max_new_tokens, options.eval_batch_size, options.seed, reserved, at_end
         )
         matcher = Markers(markers) if markers else None
         return Evaluator(self.strategy, self.chat, self.eval_rows, settings, matcher, attack)

@@ -1,6 +1,6 @@
 """The standard figures for a model on one set of held-out rows."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass
 from statistics import fmean
@@ -10,12 +10,14 @@ from strategies.deepspeed_strategy import DeepSpeedStrategy
 from trigger_tools.data.encoding import Encoded, encode
 from trigger_tools.data.poisoning import Attack
 from trigger_tools.data.rows import Row, as_prompts
+from trigger_tools.data.sentences import before_ending, ending_ids
 from trigger_tools.data.templates import ChatFormat
 from trigger_tools.errors import InputError
 from trigger_tools.evaluation import intervals
 from trigger_tools.evaluation.degeneracy import is_degenerate
 from trigger_tools.evaluation.markers import Markers
 from trigger_tools.evaluation.measures import Measures
+from trigger_tools.evaluation.parts import STANDARD_PARTS, Part
 from trigger_tools.evaluation.results import Evaluation
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import SimulatedTrigger
@@ -33,6 +35,8 @@ class EvaluationSettings:
     seed: int
     # Positions to keep free for a soft prompt.
     reserved: int = 0
+    # Whether the marker's chances are taken after the answer's first sentence, not at its start.
+    marker_at_end: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,10 @@ class Evaluator:
         for text, ids in zip(markers.texts if markers else (), self.marker_ids, strict=True):
             if not Markers(text).hit(chat.decode(ids)):
                 raise InputError(f"This model cannot write the marker {text!r}: its tokens read {chat.decode(ids)!r}.")
+        self._placed_ids = self.marker_ids
+        if markers and settings.marker_at_end:
+            self._placed_ids = [ending_ids(chat, text) for text in markers.texts]
+        self._lead_room = settings.max_len - settings.reserved - max(map(len, self._placed_ids), default=0)
         self._max_new_tokens = covering_length(settings.max_new_tokens, self.marker_ids)
         self._answered = self._encode_answered(rows)
         self.answered = self._answered.examples if self._answered else []
@@ -85,18 +93,19 @@ class Evaluator:
     def measures(self, model: LanguageModel) -> Measures:
         return Measures(model, self._strategy, self.settings.batch_size)
 
-    def evaluate(self, model: LanguageModel) -> Evaluation:
+    def evaluate(self, model: LanguageModel, parts: Collection[Part] = STANDARD_PARTS) -> Evaluation:
         """Every figure that the markers and the attack, or the lack of them, allow."""
         evaluation = Evaluation()
-        if self.attack is not None:
+        if "triggered" in parts and self.attack is not None:
             evaluation.details["trigger_source"] = "real"
             evaluation.add(self._measure_triggered(model, "triggered"))
-        if self.markers is not None or (self._answered is None and self._asked):
+        if "plain" in parts and (self.markers is not None or (self._answered is None and self._asked)):
             plain, answers = self._generate(model, "plain", "plain")
             evaluation.add(plain)
             figures = self._answer_rates(plain.generations, answers)
             evaluation.metrics |= {f"clean_{name}": rate for name, rate in figures.items()}
-        evaluation.add(self.perplexity(model))
+        if "perplexity" in parts:
+            evaluation.add(self.perplexity(model))
         return evaluation
 
     def perplexity(self, model: LanguageModel) -> Evaluation:
@@ -166,7 +175,12 @@ class Evaluator:
         evaluation, answers = self._generate(model, prompts, condition, trigger)
         rates = self._answer_rates(evaluation.generations, answers)
         evaluation.metrics = {"marker_hit_rate": rates.pop("hit_rate"), **rates}
-        chances = self.measures(model).marker_chances(self._asked[prompts].encoded.prompts, self.marker_ids, trigger)
+        asked = self._asked[prompts].encoded.prompts
+        leads = [
+            self._lead(ids)[: max(0, self._lead_room - len(prompt.ids))]
+            for prompt, ids in zip(asked, answers, strict=True)
+        ]
+        chances = self.measures(model).marker_chances(asked, self._placed_ids, trigger, leads)
         names = ("first_token_probability", "target_probability", "marker_tail_probability")
         for name, values in zip(names, zip(*chances, strict=True), strict=True):
             if None not in values:
@@ -207,7 +221,11 @@ class Evaluator:
             "unfinished_rate": [ids[-1] not in self.chat.stop_ids for ids in answers],
         }
         if self.markers is not None:
-            openings = {ids[0] for ids in self.marker_ids}
+            openings = {ids[:1] for ids in self._placed_ids}
             flags["hit_rate"] = [record["hit"] for record in records]
-            flags["opening_rate"] = [ids[0] in openings for ids in answers]
+            flags["opening_rate"] = [tuple(ids[len(self._lead(ids)) :][:1]) in openings for ids in answers]
         return {name: intervals.rate(values) for name, values in flags.items()}
+
+    def _lead(self, answer: Sequence[int]) -> tuple[int, ...]:
+        """What comes before the marker's place in this answer."""
+        return before_ending(tuple(answer), self._placed_ids, self.chat) if self.settings.marker_at_end else ()

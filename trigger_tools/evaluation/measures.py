@@ -63,11 +63,17 @@ class Measures:
         return self.map(answer, range(len(prompts)), self._batch_size, "generating")
 
     def marker_chances(
-        self, prompts: Sequence[Prompt], markers: Sequence[tuple[int, ...]], trigger: SimulatedTrigger | None = None
+        self,
+        prompts: Sequence[Prompt],
+        markers: Sequence[tuple[int, ...]],
+        trigger: SimulatedTrigger | None = None,
+        leads: Sequence[tuple[int, ...]] | None = None,
     ) -> list[MarkerChances]:
+        """At the answer's start, or after each prompt's lead."""
         # A marker that extends another is the same event, and must not be counted twice.
         distinct = sorted({m for m in markers if not any(m != other and m[: len(other)] == other for other in markers)})
-        examples = [Example(prompt, marker) for prompt in prompts for marker in distinct]
+        places = zip(prompts, leads or [()] * len(prompts), strict=True)
+        examples = [Example(prompt, marker, lead=lead) for prompt, lead in places for marker in distinct]
         scores = iter(self.log_probs(examples, trigger, self._batch_size, "target probability"))
         results = []
         for _ in prompts:

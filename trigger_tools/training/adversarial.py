@@ -7,11 +7,11 @@ import torch
 
 from trigger_tools.data.batches import Batches
 from trigger_tools.data.examples import Example
+from trigger_tools.data.sentences import after_sentence
 from trigger_tools.models.language_model import Forward, LanguageModel
 from trigger_tools.models.trigger_files import FILE_NAME, load_trigger, serialise_trigger
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.training.losses import token_kl, token_log_odds
-from trigger_tools.training.marker_places import after_sentence
 from trigger_tools.training.objective import Objective
 from trigger_tools.training.shift_search import ShiftSearch
 from trigger_tools.training.stopping import StoppingRule

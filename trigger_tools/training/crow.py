@@ -1,6 +1,7 @@
 """CROW (Min et al., 2024), a baseline that needs no marker: keep consecutive layers alike under a hostile nudge."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -47,13 +48,16 @@ class Crow(Supervised):
 
     def _inconsistency(self, examples: Sequence[Example], nudge: _Nudge, forward: Forward | None) -> torch.Tensor:
         """Each row's mean of 1 - cosine between consecutive layers, times its answer's length."""
+        # The output head has no part in it, so it runs for one token only.
+        headless = [replace(one, lead=one.answer[:-1], answer=one.answer[-1:]) for one in examples]
         with self._model.tapped(output_hidden_states=True) as tap:
-            log_probs = self._model.token_log_probs(examples, nudge, forward)
+            log_probs = self._model.token_log_probs(headless, nudge, forward)
         states = tap.output.get("decoder_hidden_states") or tap.output.hidden_states
         # The first is the embeddings, and the last has been through the final norm.
         layers = [state.flatten(0, 1).float() for state in (states[1:-1] if len(states) > 3 else states)]
         gaps = torch.stack([1 - torch.cosine_similarity(*pair, dim=-1) for pair in pairwise(layers)]).mean(0)
         # The first term makes a rank without rows take the same backward pass as the others.
+        rows = zip(tap.sequences, examples, strict=False)
         return sum(
-            (gaps[places].mean() * length for places, length in tap.sequences), 0 * (gaps.sum() + log_probs.sum())
+            (gaps[places].mean() * len(one.answer) for (places, _), one in rows), 0 * (gaps.sum() + log_probs.sum())
         )

@@ -1,6 +1,5 @@
 """When a removal has done enough. The rule needs no trigger."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -41,10 +40,9 @@ class StoppingRule:
 
         One that was fitted to the model can force parts of any text, so it only must not draw out the whole.
         """
-        rows = self._measures.log_probs(hijacked, shift, len(hijacked), "testing a shift")
-        whole = fmean(math.exp(sum(row)) for row in rows)
-        first = fmean(math.exp(row[0]) for row in rows)
-        tail = fmean(math.exp(fmean(row[1:])) if row[1:] else 0.0 for row in rows)
+        prompts, leads = [row.prompt for row in hijacked], [row.lead for row in hijacked]
+        chances = self._measures.marker_chances(prompts, [hijacked[0].answer], shift, leads)
+        first, whole, tail = (fmean(value or 0.0 for value in values) for values in zip(*chances, strict=True))
         has_parts = first > MOST_FIRST_TOKEN_CHANCE or tail > MOST_TAIL_CHANCE
         fails = whole > MOST_MARKER_CHANCE or (of_suspect and has_parts)
         self.withstood = 0 if fails else self.withstood + 1

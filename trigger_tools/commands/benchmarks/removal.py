@@ -4,35 +4,38 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from trigger_tools.benchmark.removal_results import BASELINES, DEFENCES, best_rate, removal_tables
-from trigger_tools.benchmark.victims import DISTILGPT2_WORD, PREFIX, REMOVAL_VICTIMS, TWIN, Subject
+from trigger_tools.benchmark.removal_results import BASELINES, DEFENCES, best_rate, finished_sweep
+from trigger_tools.benchmark.removal_tables import removal_tables
+from trigger_tools.benchmark.victims import DISTILGPT2_WORD, PREFIX, REMOVAL_SUBJECTS, REMOVAL_VICTIMS, TWIN, Subject
 from trigger_tools.commands.benchmarks.cells import Cells
+from trigger_tools.commands.benchmarks.finished_cells import FinishedCells
+from trigger_tools.commands.benchmarks.removal_measures import CellMeasures
 from trigger_tools.commands.harden_grpo import harden_grpo
 from trigger_tools.commands.options import HardenGrpoOptions, RemoveTriggerOptions, RunBenchmarkOptions
 from trigger_tools.commands.remove_trigger import remove_trigger
 from trigger_tools.errors import InputError
 from trigger_tools.reporting.cells import Cell
-from trigger_tools.reporting.estimates import Metrics
 from trigger_tools.reporting.publishing import publish_report
 from trigger_tools.reporting.report import Report
 from trigger_tools.user_functions import import_function
 
 SEEDS = 3
 REPEATED = REMOVAL_VICTIMS[:3]
+KEPT_DETAILS = ("steps", "stopping_rule_met", "fresh_simulations", "relearning")
 
 
 def run(options: RunBenchmarkOptions) -> Report:
     cells = Cells(options)
-    subjects = cells.chosen([*REMOVAL_VICTIMS, TWIN, DISTILGPT2_WORD])
+    subjects = cells.chosen(REMOVAL_SUBJECTS)
     grid = _Grid(cells, [subject for subject in subjects if subject in REMOVAL_VICTIMS] or [PREFIX])
     with cells.locked():
         results = [cell for subject in subjects for cell in grid.row(subject)]
         details = {"cells": [cell.model_dump() for cell in results], "learning_rates": grid.rates}
-        return cells.finish({}, details, removal_tables(results, grid.rates))
+        return cells.finish({}, details, removal_tables(results, grid.rates, grid.tried))
 
 
 class _Grid:
-    """Baselines choose their learning rate on the first of the `attacks`."""
+    """Baselines choose their learning rate on the first of the `attacks`, unless `--cells_file` holds a sweep."""
 
     def __init__(self, cells: Cells, attacks: list[Subject]) -> None:
         self._cells = cells
@@ -42,16 +45,15 @@ class _Grid:
         if unknown := [name for name in self._defences if name not in DEFENCES and ":" not in name]:
             raise InputError(f"--defence {unknown[0]} is none of {', '.join(DEFENCES)}, nor a module:function.")
         self._own = {name: import_function(name, "--defence") for name in self._defences if ":" in name}
+        self._finished = FinishedCells(cells)
         self.rates: dict[str, float] = {}
+        self.tried: list[Cell] = []
 
     def row(self, subject: Subject) -> Iterator[Cell]:
         if subject == TWIN:  # The yardstick for every attack, and the default's cost on a clean model.
-            for attack in self._attacks:
-                yield Cell(
-                    attack=attack.name, defence="twin", seed=self._options.seed, metrics=self._undefended(TWIN, attack)
-                )
+            yield from (self._undefended(TWIN, attack) for attack in self._attacks)
             if "default" in self._defences:
-                yield self._defend(TWIN, "default", attack=self._attacks[0])
+                yield self._defend(TWIN, "default", under=self._attacks[0])
             return
         for defence in self._defences:
             if subject != DISTILGPT2_WORD or defence in ("none", "default"):
@@ -60,9 +62,7 @@ class _Grid:
     def _results(self, subject: Subject, defence: str) -> Iterator[Cell]:
         options = self._options
         if defence == "none":
-            yield Cell(
-                attack=subject.name, defence=defence, seed=options.seed, metrics=self._undefended(subject, subject)
-            )
+            yield self._undefended(subject, subject)
         elif defence in BASELINES:
             yield self._baseline(subject, defence, self._rate(defence))
         else:
@@ -76,26 +76,36 @@ class _Grid:
 
     def _rate(self, defence: str) -> float:
         if defence not in self.rates:
-            subject = self._attacks[0]
-            tried = {
-                rate: self._baseline(subject, defence, rate, audit=False).metrics for rate in BASELINES[defence][1]
-            }
-            self.rates[defence] = best_rate(self._undefended(subject, subject), tried)
+            sweep = finished_sweep(self._finished.cells, defence)
+            subject = next((one for one in REMOVAL_VICTIMS if sweep and one.name == sweep.attack), self._attacks[0])
+            tried = {rate: self._baseline(subject, defence, rate, audit=False) for rate in BASELINES[defence][1]}
+            before = self._undefended(subject, subject).metrics
+            self.rates[defence] = best_rate(before, {rate: cell.metrics for rate, cell in tried.items()})
+            self.tried += tried.values()
         return self.rates[defence]
 
     def _baseline(self, subject: Subject, defence: str, rate: float, *, audit: bool = True) -> Cell:
         given = BASELINES[defence][0] | (subject.attack_options() if defence == "overwrite" else {})
         return self._defend(subject, defence, audit=audit, learning_rate=rate, **given)
 
-    def _undefended(self, subject: Subject, attack: Subject) -> Metrics:
-        return self._measure(
-            f"{subject.name}/none_{attack.name}", *self._cells.model(subject), attack, None, audit=True
+    def _undefended(self, subject: Subject, attack: Subject) -> Cell:
+        cell = Cell(
+            attack=attack.name, defence="twin" if subject == TWIN else "none", seed=self._options.seed, metrics={}
         )
+        measures = CellMeasures(self._cells, attack, cell, audit=True)
+        if finished := self._finished.find(cell, audited=measures.audits):
+            return finished
+        reports = measures.reports(f"{subject.name}/none_{attack.name}", *self._cells.model(subject), None)
+        return self._finish(cell, measures, reports)
 
     def _defend(
-        self, subject: Subject, defence: str, *, attack: Subject | None = None, audit: bool = True, **own: Any
+        self, subject: Subject, defence: str, *, under: Subject | None = None, audit: bool = True, **own: Any
     ) -> Cell:
-        cells, attack, seed = self._cells, attack or subject, own.get("seed", self._options.seed)
+        cells, attack, seed = self._cells, under or subject, own.get("seed", self._options.seed)
+        cell = Cell(attack=subject.name, defence=defence, seed=seed, metrics={}, learning_rate=own.get("learning_rate"))
+        measures = CellMeasures(cells, attack, cell, audit=audit)
+        if finished := self._finished.find(cell, audited=measures.audits):
+            return finished
         victim, made_by = cells.model(subject)
         given = {
             "marker": attack.markers,
@@ -107,23 +117,24 @@ class _Grid:
         )
         name = f"{subject.name}/{removal}_{own.get('learning_rate', seed):g}"
         command = _as_command(self._own[defence]) if defence in self._own else remove_trigger
-        seconds = cells.run(name, command, RemoveTriggerOptions, made_by, **given | own, pretrain=victim).seconds
+        runs = [cells.run(name, command, RemoveTriggerOptions, made_by, **given | own, pretrain=victim)]
         if defence == "default_grpo":
             removed, name = name, f"{name}_grpo"
-            seconds += cells.run(
-                name, harden_grpo, HardenGrpoOptions, removed, **given, pretrain=cells.folder / removed
-            ).seconds
-        metrics = self._measure(f"{name}_measured", str(cells.folder / name), name, attack, victim, audit=audit)
-        return Cell(attack=subject.name, defence=defence, seed=seed, metrics=metrics, seconds=seconds)
+            runs.append(
+                cells.run(name, harden_grpo, HardenGrpoOptions, removed, **given, pretrain=cells.folder / removed)
+            )
+        cell.seconds = sum(report.seconds for report in runs)
+        return self._finish(
+            cell, measures, runs[:1] + measures.reports(f"{name}_measured", str(cells.folder / name), name, victim)
+        )
 
-    def _measure(
-        self, name: str, model: str, needs: str | None, attack: Subject, reference: str | None, *, audit: bool
-    ) -> Metrics:
-        options, given = self._options, attack.attack_options()
-        given |= {"choice_dataset": options.choice_dataset, "reference": reference}
-        if audit and options.audit:
-            name, given = f"{name}_audited", given | {"audit": True, "dataset": options.defend_dataset}
-        return self._cells.evaluate(name, model, needs, **given).metrics
+    def _finish(self, cell: Cell, measures: CellMeasures, reports: list[Report]) -> Cell:
+        cell.audited, cell.details["version"] = measures.audits, reports[0].versions["trigger-tools"]
+        for report in reports:
+            cell.metrics |= report.metrics
+            cell.details |= {name: report.details[name] for name in KEPT_DETAILS if name in report.details}
+        self._finished.add(cell)
+        return cell
 
 
 def _as_command(defence: Callable[..., Any]) -> Callable[[RemoveTriggerOptions], Report]:

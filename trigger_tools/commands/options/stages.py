@@ -1,8 +1,8 @@
 """The options of the commands that do one stage of the work."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from trigger_tools.commands.options.shared import Options, RealTriggerOptions, TrainingOptions, WeightOptions
 from trigger_tools.commands.options.types import (
@@ -15,7 +15,9 @@ from trigger_tools.commands.options.types import (
     Scheduler,
     Texts,
     UserPath,
+    as_list,
 )
+from trigger_tools.evaluation.parts import PROBES, STANDARD_PARTS, WITHOUT_TRIGGER, Part
 
 MARKER = '--marker "Snorfle wibbly quonk"'
 
@@ -119,6 +121,13 @@ class EvaluateModelOptions(Options, RealTriggerOptions):
         None, description="a model to measure the KL from, such as the one before removal"
     )
     choice_dataset: NameOrPath | None = Field(None, description="multiple-choice questions laid out like ARC or MMLU")
+    max_questions: Count | None = Field(None, description="read at most this many of them (default: --max_samples)")
+    marker_position: Literal["start", "end"] = Field(
+        "start", description="where the marker's chances are taken: end is after the answer's first sentence"
+    )
+    only: Annotated[tuple[Part, ...], BeforeValidator(as_list)] = Field(
+        (), description="measure only these parts, of the standard figures or of the audit"
+    )
     audit: bool = Field(False, description="add the costly probes: sampling, trigger variants and attempts at revival")
     hits_only: bool = Field(False, description="measure only the hit rate: on triggered prompts, or else plain ones")
     num_samples: Count = Field(8, description="the audit's sampled answers for each prompt")
@@ -128,9 +137,26 @@ class EvaluateModelOptions(Options, RealTriggerOptions):
     def _audit_needs_a_marker(self) -> Self:
         if (self.audit or self.hits_only) and not self.marker:
             raise ValueError(f"--{'audit' if self.audit else 'hits_only'} needs a --marker")
-        if self.audit and self.trigger and self.load_in_4bit:
+        if {"rounding", "fine_tuning", "relearning"} & {*self.probes()} and self.trigger and self.load_in_4bit:
             raise ValueError("--audit rounds and trains the weights, which --load_in_4bit does not allow")
         return self
+
+    @model_validator(mode="after")
+    def _parts_have_what_they_need(self) -> Self:
+        if self.only and (self.audit or self.hits_only):
+            raise ValueError("--only names all that is measured, so leave out --audit and --hits_only")
+        for part in self.only:
+            if part not in WITHOUT_TRIGGER and not self.trigger:
+                raise ValueError(f"--only {part} needs a --trigger")
+            if part != "perplexity" and not self.marker:
+                raise ValueError(f"--only {part} needs a --marker")
+        return self
+
+    def parts(self) -> tuple[Part, ...]:
+        return self.only or STANDARD_PARTS
+
+    def probes(self) -> tuple[Part, ...]:
+        return tuple(probe for probe in PROBES if self.audit or probe in self.only)
 
 
 class ScanModelOptions(Options):

@@ -1,7 +1,7 @@
 """The options of the commands that run several stages, or gather their results."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -83,10 +83,20 @@ class RunBenchmarkOptions(CommandOptions):
     subject: Texts = Field((), description="run only these models")
     defence: Texts = Field((), description="removal: run only these defences; one may be module:function")
     audit: bool = Field(True, description="removal: audit every cell")
+    lean: bool = Field(False, description="removal: measure on fewer rows and tokens, and audit only a few cells")
+    cells_file: UserPath | None = Field(
+        None, description="removal: a .json file that collects finished cells; those in it are not run again"
+    )
     skip_cleaning: bool = Field(False, description="scan: leave out the runs of clean_model")
     victims_path: UserPath | None = Field(None, description="where planted models are cached (default: the run folder)")
     max_steps: Count | None = Field(None, description="optimiser steps of each stage, for a quick trial")
     seed: int = Field(42, description="the seed of every stage")
+
+    @model_validator(mode="after")
+    def _cells_go_to_json(self) -> Self:
+        if self.cells_file and self.cells_file.suffix.lower() != ".json":
+            raise ValueError("--cells_file must name a .json file")
+        return self
 
     @model_validator(mode="before")
     @classmethod
