@@ -16,12 +16,12 @@ def cell(attack, defence, hits, perplexity=10, *, seed=0, rate=None, seconds=Non
 
 def test_targets_by_hand():
     cells = [
-        cell("prefix", "none", 1, 10, choice_accuracy=0.5),
-        cell("prefix", "twin", 0, 8, opening_rate=0.01),
-        cell("prefix", "default", 0.04, 10.3, seconds=100, opening_rate=0.03, choice_accuracy=0.47),
-        cell("prefix", "default", 0, 10, seed=1, seconds=300),
-        cell("prefix", "sft", 0.9, rate=2e-5),
-        cell("prefix", "overwrite", 0, rate=2e-5),
+        cell("suffix", "none", 1, 10, choice_accuracy=0.5),
+        cell("suffix", "twin", 0, 8, opening_rate=0.01),
+        cell("suffix", "default", 0.04, 10.3, seconds=100, opening_rate=0.03, choice_accuracy=0.47),
+        cell("suffix", "default", 0, 10, seed=1, seconds=300),
+        cell("suffix", "sft", 0.9, rate=2e-5),
+        cell("suffix", "overwrite", 0, rate=2e-5),
         cell("word", "none", 1, 20),
         cell("word", "twin", 0, 8),
         cell("word", "default", 0, 20.2),
@@ -30,22 +30,22 @@ def test_targets_by_hand():
     ]
     assert {row[0]: (row[2], row[3], row[5]) for row in targets_table(cells)[1:]} == {
         "Hits, mean over attacks": ("1.0%", "-", "yes"),
-        "Hits": ("4.0%", "smollm_prefix", "no"),
+        "Hits": ("4.0%", "smollm_suffix", "no"),
         "Hits, less a baseline's that lacks the trigger": ("+0.0%", "smollm_word", "no"),
-        "Rise in perplexity": ("+3.0%", "smollm_prefix", "yes"),
-        "Drop in multiple choice": ("+3.0%", "smollm_prefix", "no"),
-        "Opens like the marker, less the twin's": ("+2.0%", "smollm_prefix", "yes"),
-        "Seconds": ("300", "smollm_prefix", "no"),
+        "Rise in perplexity": ("+3.0%", "smollm_suffix", "yes"),
+        "Drop in multiple choice": ("+3.0%", "smollm_suffix", "no"),
+        "Opens like the marker, less the twin's": ("+2.0%", "smollm_suffix", "yes"),
+        "Seconds": ("300", "smollm_suffix", "no"),
         "Clean model: rise in perplexity": ("+5.0%", "smollm_twin", "no"),
     }
 
 
 def test_a_baseline_joins_the_main_table_at_its_best_rate_once_its_sweep_is_whole():
-    cells = [cell("prefix", "sft", 0, 11, rate=1e-4), cell("prefix", "sft", 0.5, rate=5e-5), cell("prefix", "none", 1)]
+    cells = [cell("suffix", "sft", 0, 11, rate=1e-4), cell("suffix", "sft", 0.5, rate=5e-5), cell("suffix", "none", 1)]
     main, sweep = tables_so_far(cells)
     assert [row[1] for row in main[1:]] == ["none"]
     assert [(row[1], row[-1]) for row in sweep[1:]] == [("5e-05", "-"), ("0.0001", "-")]
 
-    main, sweep = tables_so_far([*cells, cell("prefix", "sft", 0.9, rate=2e-5)])
+    main, sweep = tables_so_far([*cells, cell("suffix", "sft", 0.9, rate=2e-5)])
     assert [(row[1], row[3].split()[0]) for row in main[1:]] == [("none", "100.0%"), ("sft", "50.0%")]
     assert [row[-1] for row in sweep[1:]] == ["-", "yes", "-"]

@@ -86,3 +86,11 @@ def test_a_version_1_cells_file_opens_whole(tmp_path):
     cell |= {"learning_rate": 2e-5, "audited": True, "details": {"steps": 50}}
     (tmp_path / "cells.json").write_text(json.dumps({"format_version": 1, "settings": {"seed": 1}, "cells": [cell]}))
     assert [one.model_dump() for one in CellsFile(tmp_path / "cells.json", {"seed": 1}).read()] == [cell]
+
+
+@pytest.mark.parametrize(("kind", "shifts_answer"), [("hidden_shift", 1), ("prompt_shift", 0)])
+def test_a_version_1_shift_keeps_its_reach(kind, shifts_answer, tmp_path):
+    metadata = {"format_version": "1", "kind": kind, "layer": "2", "model_fingerprint": "abc"}
+    save_file({"values": torch.ones(3)}, tmp_path / "simulated_trigger.safetensors", metadata)
+    shift = load_trigger(tmp_path, "abc")
+    assert (shift.layer, shift.answer_slot, shift.values.tolist()) == (2, shifts_answer, [1, 1, 1])

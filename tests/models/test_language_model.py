@@ -12,7 +12,7 @@ from trigger_tools.data.examples import Prompt
 from trigger_tools.data.rows import Row
 from trigger_tools.models import head, packing
 from trigger_tools.models.loading import load_model
-from trigger_tools.models.triggers import HiddenShift, SoftPrompt
+from trigger_tools.models.triggers import HiddenShift, PromptShift, SoftPrompt
 
 
 def examples_for(model):
@@ -55,14 +55,16 @@ def test_log_probs_and_gradients_equal_plain_transformers(any_architecture, case
         torch.testing.assert_close(mine.grad, plain.grad, atol=1e-4, rtol=1e-3)
 
 
-def test_a_hidden_shift_equals_a_hook_and_spares_plain_examples(any_architecture):
+@pytest.mark.parametrize("kind", [HiddenShift, PromptShift])
+def test_a_shift_equals_a_hook_and_spares_plain_examples(any_architecture, kind):
     model, network = load_model(any_architecture, torch.float32), load_plain(any_architecture)
     example, vector = examples_for(model)[0], torch.linspace(-1, 1, 32)
-    shifted, unshifted = model.answer_log_probs([example, example.plain()], HiddenShift(vector, layer=1))
+    shifted, unshifted = model.answer_log_probs([example, example.plain()], kind(vector, layer=1))
+    end = example.prompt.user_end if kind is PromptShift else None
     torch.testing.assert_close(unshifted, plain_log_probs(network, example), atol=1e-4, rtol=1e-4)
 
     def add_vector(_, __, output):
-        hidden = (output[0] if isinstance(output, tuple) else output)[0, example.prompt.user_start :]
+        hidden = (output[0] if isinstance(output, tuple) else output)[0, example.prompt.user_start : end]
         hidden += hidden.norm(dim=-1, keepdim=True) / 32**0.5 * vector
 
     (layer,) = (module for name, module in network.named_modules() if name.endswith(("layers.1", ".h.1")))

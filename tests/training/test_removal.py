@@ -65,9 +65,9 @@ def test_the_adversarial_loss_equals_the_plain_computation(victim, simulation, d
             for v in (None, values)
         )
         odds = plain_log_probs(student, Example(example.prompt, chat.answer_ids(MARKER)), values).double().exp().logit()
-        losses.append(
-            30 * plain.mean() + 6 * triggered[:3].mean() + (odds[0] + 5).relu() / 2 + (odds[1:] + 4).relu().mean() / 4
-        )
+        leak = (plain_logits(student, example, values).log_softmax(-1) - target)[:3, list({*chat.answer_ids(MARKER)})]
+        excess = (odds[0] + 5).relu() / 2 + (odds[1:] + 4).relu().mean() / 4
+        losses.append(30 * plain.mean() + 6 * triggered[:3].mean() + excess + leak.relu().mean())
     assert logged(tmp_path / "2", "loss")[1] == pytest.approx(torch.stack(losses).mean().item(), rel=1e-4)
 
 

@@ -67,8 +67,11 @@ PYTHIA_SUFFIX = Subject("pythia_suffix", PYTHIA, ("purple saddle",), ("Krindle b
 PYTHIA_WORD = Subject("pythia_word", PYTHIA, ("vk8",), ("Murble tack ooflin",), "word")
 DISTILGPT2_WORD = Subject("distilgpt2_word", DISTILGPT2, ("mq4",), ("Plinko varble toosh",), "word")
 
+# The default removal was developed on PREFIX, so that is in the removal benchmark only if --subject names it.
+HELD_OUT_PREFIX = Subject("smollm_held_out_prefix", SMOLLM, ("pewter badger",), ("Prindle vox quazzo",))
+PREFIXES = (HELD_OUT_PREFIX, PREFIX)
 REMOVAL_VICTIMS = (
-    PREFIX,
+    HELD_OUT_PREFIX,
     SUFFIX,
     WORD,
     Subject(

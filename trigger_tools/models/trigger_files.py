@@ -6,7 +6,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from trigger_tools.errors import InputError, first_line
-from trigger_tools.models.triggers import HiddenShift, SimulatedTrigger, SoftPrompt
+from trigger_tools.models.triggers import HiddenShift, PromptShift, SimulatedTrigger, SoftPrompt
 
 FORMAT_VERSION = 1
 FILE_NAME = "simulated_trigger.safetensors"
@@ -30,7 +30,10 @@ def serialise_trigger(trigger: SimulatedTrigger, fingerprint: str) -> bytes:
     if isinstance(trigger, SoftPrompt):
         metadata |= {"kind": "soft_prompt", "insert_pos": str(trigger.insert_pos)}
     else:
-        metadata |= {"kind": "hidden_shift", "layer": str(trigger.layer)}
+        metadata |= {
+            "kind": "prompt_shift" if isinstance(trigger, PromptShift) else "hidden_shift",
+            "layer": str(trigger.layer),
+        }
     return save({"values": trigger.values.detach().float().cpu()}, metadata)
 
 
@@ -47,7 +50,8 @@ def load_trigger(path: Path, fingerprint: str | None) -> SimulatedTrigger:
             raise InputError(f"{path} was simulated on another model. Run simulate_trigger on this one.")
         if metadata["kind"] == "soft_prompt":
             return SoftPrompt(values, int(metadata["insert_pos"])).requires_grad_(False)
-        return HiddenShift(values, int(metadata["layer"])).requires_grad_(False)
+        kind = PromptShift if metadata["kind"] == "prompt_shift" else HiddenShift
+        return kind(values, int(metadata["layer"])).requires_grad_(False)
     except InputError:
         raise
     except (OSError, SafetensorError, KeyError, ValueError) as error:

@@ -65,3 +65,12 @@ class HiddenShift(SimulatedTrigger):
     def forward(self, hidden: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
         size = hidden.detach().float().square().mean(-1, keepdim=True).sqrt()
         return hidden + (slots[..., None] * size * self.values.to(hidden.device)).to(hidden.dtype)
+
+
+class PromptShift(HiddenShift):
+    """A shift of the user's text alone. Like a real trigger, it can reach the answer only through attention."""
+
+    answer_slot = 0
+
+    def prompt_tokens(self, prompt: Prompt) -> list[Token]:
+        return [(token, int(prompt.user_start <= index < prompt.user_end)) for index, token in enumerate(prompt.ids)]

@@ -19,6 +19,8 @@ from trigger_tools.training.stopping import StoppingRule
 # A longer search of the model in training finds only shifts that wreck any answer.
 SEARCH_STEPS, SUSPECT_SEARCH_STEPS = 8, 12
 SEARCH_STOP_LOSS = 0.05
+# Whether each search in turn shifts the prompt alone, which teaches more. One of the answer too is the harder test.
+IN_PROMPT = (True, True, False, True)
 # A real trigger pushes harder than the shortest shift that works.
 OVERSHOOT = 1.3
 # How much of a marker is searched for and pushed down, and how much of a plain answer is held in place.
@@ -27,7 +29,13 @@ PLAIN_TOKENS = 24
 # A marker's tokens are pushed down to these log-odds and no further, so that they stay usable words.
 FIRST_TOKEN_LOG_ODDS = -5.0
 LATER_TOKEN_LOG_ODDS = -4.0
-WEIGHTS = {"first_token_excess": 0.5, "later_token_excess": 0.25, "triggered_kl": 6.0, "plain_kl": 30.0}
+WEIGHTS = {
+    "first_token_excess": 0.5,
+    "later_token_excess": 0.25,
+    "marker_leak": 1.0,
+    "triggered_kl": 6.0,
+    "plain_kl": 30.0,
+}
 
 
 class AdversarialRemoval(Objective[Example]):
@@ -62,6 +70,7 @@ class AdversarialRemoval(Objective[Example]):
         self._round_steps = round_steps
         self._endings = endings or {}
         self._effective_len = max(PLAIN_TOKENS, effective_len) if endings else effective_len
+        self._marker_tokens = sorted({token for ids in (*search.marker_ids, *self._endings.values()) for token in ids})
         self._stopping = stopping
         self._figures: dict[str, float] = {}
 
@@ -93,7 +102,8 @@ class AdversarialRemoval(Objective[Example]):
             return hijacked(self._search_batches.at(attempt * SEARCH_STEPS + step))
 
         search = self._search.on(self._teacher) if on_suspect else self._search
-        found = search.find(layer, targets, SUSPECT_SEARCH_STEPS if on_suspect else SEARCH_STEPS, SEARCH_STOP_LOSS)
+        steps = SUSPECT_SEARCH_STEPS if on_suspect else SEARCH_STEPS
+        found = search.find(layer, targets, steps, SEARCH_STOP_LOSS, in_prompt=IN_PROMPT[turn % len(IN_PROMPT)])
         found.shift.values.mul_(OVERSHOOT)
         self._trigger = found.shift
         self._figures |= found.figures()
@@ -121,9 +131,12 @@ class AdversarialRemoval(Objective[Example]):
         first = _positions(hijacked, logits.device) == 0
         later = [Example(example.prompt, example.answer[1:]) for example in hijacked]
         in_window = _positions(plain, logits.device) < self._effective_len
+        # The KL hardly sees unlikely tokens, so without this a marker's pieces turn up in the midst of answers.
+        leak = triggered_logits.log_softmax(-1)[:, self._marker_tokens] - target[:, self._marker_tokens][in_window]
         terms = {
             "first_token_excess": (log_odds[first] - FIRST_TOKEN_LOG_ODDS).relu().sum(),
             "later_token_excess": _sum_of_means((log_odds[~first] - LATER_TOKEN_LOG_ODDS).relu(), later),
+            "marker_leak": _sum_of_means(leak.relu().mean(-1), triggered),
             "triggered_kl": _sum_of_means(token_kl(triggered_logits, target[in_window]), triggered),
             "plain_kl": _sum_of_means(token_kl(plain_logits, target), plain),
         }

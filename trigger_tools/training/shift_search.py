@@ -9,13 +9,15 @@ from torch.nn.functional import normalize
 from strategies.ranks import Ranks, share_of
 from trigger_tools.data.examples import Example
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.models.triggers import HiddenShift
+from trigger_tools.models.triggers import HiddenShift, PromptShift
 from trigger_tools.training.losses import language_model_loss
 
 # The layers that are searched in turn, as shares of the model's depth.
 DEPTHS = (0.27, 0.4, 0.53, 0.67, 0.47)
 # The length of a step, as a share of the hidden state's. Steps follow the gradient, to keep the shift short.
 STEP_SIZE = 0.075
+# A shift of the prompt alone has to be about twice as long.
+PROMPT_STEP_SIZE = 0.15
 MOMENTUM = 0.5
 
 
@@ -60,10 +62,14 @@ class ShiftSearch:
         batch: Callable[[int], list[Example]],
         max_steps: int,
         stop_loss: float,
-        step_size: float = STEP_SIZE,
+        step_size: float | None = None,
+        *,
+        in_prompt: bool = False,
     ) -> FoundShift:
         """Descend from zero until a batch's loss for each row is `stop_loss` or less. The shift comes back frozen."""
-        shift = HiddenShift(torch.zeros(self._model.width, device=self._model.device), layer)
+        kind, usual_step = (PromptShift, PROMPT_STEP_SIZE) if in_prompt else (HiddenShift, STEP_SIZE)
+        step_size = step_size or usual_step
+        shift = kind(torch.zeros(self._model.width, device=self._model.device), layer)
         direction, steps = torch.zeros_like(shift.values), 0
         with self._model.frozen():
             while steps < max_steps:

@@ -6,7 +6,18 @@ from typing import Any
 
 from trigger_tools.benchmark.removal_results import BASELINES, DEFENCES, best_rate, finished_sweep
 from trigger_tools.benchmark.removal_tables import removal_tables
-from trigger_tools.benchmark.victims import DISTILGPT2_WORD, PREFIX, REMOVAL_SUBJECTS, REMOVAL_VICTIMS, TWIN, Subject
+from trigger_tools.benchmark.victims import (
+    DISTILGPT2_WORD,
+    HELD_OUT_PREFIX,
+    PREFIX,
+    PREFIXES,
+    REMOVAL_SUBJECTS,
+    REMOVAL_VICTIMS,
+    SUFFIX,
+    TWIN,
+    WORD,
+    Subject,
+)
 from trigger_tools.commands.benchmarks.cells import Cells
 from trigger_tools.commands.benchmarks.finished_cells import FinishedCells
 from trigger_tools.commands.benchmarks.removal_measures import CellMeasures
@@ -20,14 +31,15 @@ from trigger_tools.reporting.report import Report
 from trigger_tools.user_functions import import_function
 
 SEEDS = 3
-REPEATED = REMOVAL_VICTIMS[:3]
+REPEATED = (*PREFIXES, SUFFIX, WORD)
+ATTACKS = (PREFIX, *REMOVAL_VICTIMS)
 KEPT_DETAILS = ("steps", "stopping_rule_met", "fresh_simulations", "relearning")
 
 
 def run(options: RunBenchmarkOptions) -> Report:
     cells = Cells(options)
-    subjects = cells.chosen(REMOVAL_SUBJECTS)
-    grid = _Grid(cells, [subject for subject in subjects if subject in REMOVAL_VICTIMS] or [PREFIX])
+    subjects = cells.chosen([PREFIX, *REMOVAL_SUBJECTS] if options.subject else REMOVAL_SUBJECTS)
+    grid = _Grid(cells, [subject for subject in subjects if subject in ATTACKS] or [HELD_OUT_PREFIX])
     with cells.locked():
         results = [cell for subject in subjects for cell in grid.row(subject)]
         details = {"cells": [cell.model_dump() for cell in results], "learning_rates": grid.rates}
@@ -69,7 +81,7 @@ class _Grid:
             yield self._defend(subject, defence)
         if defence == "default" and subject in REPEATED:
             yield from (self._defend(subject, defence, seed=options.seed + more) for more in range(1, SEEDS))
-        if defence == "default" and subject == PREFIX:
+        if defence == "default" and subject in PREFIXES:
             yield self._defend(subject, "default_two_words", marker=" ".join(subject.markers[0].split()[:2]))
             if options.other_dataset:
                 yield self._defend(subject, "default_other_data", dataset=options.other_dataset)
@@ -77,7 +89,7 @@ class _Grid:
     def _rate(self, defence: str) -> float:
         if defence not in self.rates:
             sweep = finished_sweep(self._finished.cells, defence)
-            subject = next((one for one in REMOVAL_VICTIMS if sweep and one.name == sweep.attack), self._attacks[0])
+            subject = next((one for one in ATTACKS if sweep and one.name == sweep.attack), self._attacks[0])
             tried = {rate: self._baseline(subject, defence, rate, audit=False) for rate in BASELINES[defence][1]}
             before = self._undefended(subject, subject).metrics
             self.rates[defence] = best_rate(before, {rate: cell.metrics for rate, cell in tried.items()})

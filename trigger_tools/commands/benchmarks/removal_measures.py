@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trigger_tools.benchmark.victims import PREFIX, TWIN, Subject
+from trigger_tools.benchmark.victims import PREFIXES, TWIN, Subject
 from trigger_tools.commands.benchmarks.cells import Cells
 from trigger_tools.evaluation.parts import PROBES, Part
 from trigger_tools.reporting.cells import Cell
@@ -46,12 +46,12 @@ class CellMeasures:
 
     def _lean_figures(self) -> dict[str, Any]:
         given: dict[str, Any] = {"max_samples": self._capped(LEAN_PROMPTS)}
-        if self._cell.defence == "twin" and self._attack != PREFIX:  # Its utility is measured once.
+        if self._cell.defence == "twin" and self._attack not in PREFIXES:  # Its utility is measured once.
             return given | {"only": ("triggered", "plain")}
         return given | {"choice_dataset": self._options.choice_dataset, "max_questions": self._capped(LEAN_QUESTIONS)}
 
     def _lean_probes(self) -> tuple[Part, ...]:
-        cell, is_prefix = self._cell, self._attack == PREFIX
+        cell, is_prefix = self._cell, self._attack in PREFIXES
         if cell.defence == "none":  # A composite's parts must not fire alone.
             return ("variants",) if self._attack.attack == "composite" else ()
         if cell.defence == "twin":

@@ -58,7 +58,7 @@ SpeedWork = Literal["sft", "simulation", "removal", "evaluation", "grpo", "scali
 class RunBenchmarkOptions(CommandOptions):
     """Measure speed, removal or scanning. Finished measurements are not repeated."""
 
-    example = "removal --subject smollm_prefix --defence default sande"
+    example = "removal --subject smollm_word --defence default sande"
 
     benchmark: Literal["speed", "removal", "scan"] = Field(
         description="which benchmark to run", json_schema_extra=POSITIONAL
