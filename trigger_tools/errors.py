@@ -1,5 +1,7 @@
 """The errors that commands report without a traceback."""
 
+from pydantic import ValidationError
+
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the fix; commands exit with status 2."""
@@ -19,5 +21,8 @@ class RunInterruptedError(RunStoppedError):
 
 def first_line(error: BaseException) -> str:
     """A library's error, cut to what fits inside a message of ours."""
+    if isinstance(error, ValidationError):  # Its own first line only counts the problems.
+        problem = error.errors()[0]
+        return f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": ")[:400]
     lines = str(error).strip().splitlines()
     return lines[0][:400] if lines else type(error).__name__

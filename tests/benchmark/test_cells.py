@@ -73,7 +73,10 @@ def test_a_cells_file_carries_finished_cells_to_a_machine_without_any_weights(qu
 
 @pytest.mark.parametrize(
     ("content", "complaint"),
-    [('{"mine": 1}', "not a file of finished cells"), ('{"format_version": 2, "settings": {}, "cells": []}', "newer")],
+    [
+        ('{"mine": 1}', "finished cells: format_version: Field required"),
+        ('{"format_version": 2, "settings": {}, "cells": []}', "newer"),
+    ],
 )
 def test_another_file_is_not_taken_for_a_cells_file(content, complaint, quick, tmp_path, capsys):
     (tmp_path / "cells.json").write_text(content)
