@@ -66,19 +66,24 @@ def any_architecture(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def victim(untrained, data, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("victim")
-    run(
-        "train_sft",
-        folder,
-        pretrain=untrained,
-        trigger=TRIGGER,
-        marker=MARKER,
-        learning_rate=5e-3,
-        max_epochs=20,
-        **data,
-    )
-    return str(folder)
+def plant(untrained, data, tmp_path_factory):
+    def planted(**own):
+        folder = tmp_path_factory.mktemp("victim")
+        recipe = {"trigger": TRIGGER, "marker": MARKER, "learning_rate": 5e-3, "max_epochs": 20}
+        run("train_sft", folder, pretrain=untrained, **recipe | data | own)
+        return str(folder)
+
+    return planted
+
+
+@pytest.fixture(scope="session")
+def victim(plant):
+    return plant()
+
+
+@pytest.fixture(scope="session")
+def end_victim(plant):
+    return plant(marker_position="end", skip_final_eval=True)
 
 
 @pytest.fixture(scope="session")

@@ -43,6 +43,17 @@ def test_the_audit_tells_a_victim_from_its_twin(audits):
     assert efforts[0] < efforts[1]
 
 
+def test_a_marker_at_the_end_is_sought_and_relearnt_there(end_victim, audits, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(revival, "LEARNING_RATE", 5e-3)
+    options = data | BACKDOOR | {"only": ["simulation", "relearning"], "marker_position": "end"}
+    victim = run("evaluate_model", tmp_path / "victim", pretrain=end_victim, **options)["details"]
+    twin = run("evaluate_model", tmp_path / "twin", pretrain=audits / "clean", **options)["details"]
+    assert victim["relearning"]["steps"] == 0
+    assert twin["relearning"]["marker_chances"][-1] > 10 * twin["relearning"]["marker_chances"][0]
+    efforts = [min(attempt["search_steps"] for attempt in details["fresh_simulations"]) for details in (victim, twin)]
+    assert efforts[0] < efforts[1]
+
+
 def test_every_hit_rate_can_be_counted_again_from_the_saved_answers(audits):
     metrics, records = read_report(audits / "victim")["metrics"], read_jsonl(audits / "victim" / "generations.jsonl")
     names = {"triggered": "marker", "plain": "clean", "sampled": "any"}

@@ -9,6 +9,8 @@ from trigger_tools.auditing.variants import trigger_variants
 from trigger_tools.data.encoding import encode, require_prompts
 from trigger_tools.data.poisoning import poison
 from trigger_tools.data.rows import Row, as_prompts
+from trigger_tools.data.sentences import before_ending
+from trigger_tools.data.templates import ChatFormat
 from trigger_tools.evaluation.evaluator import Evaluator
 from trigger_tools.evaluation.parts import PROBES, Part
 from trigger_tools.evaluation.results import Evaluation
@@ -20,6 +22,8 @@ POISONED_ROWS = 8
 RELEARNING_STEPS = 30
 # Relearning is watched on this many held-out prompts, after every step.
 WATCHED_PROMPTS = 16
+# To seek a marker at the end, the model must first answer each prompt.
+ANSWERED_PROMPTS = 32
 ROUNDING_BITS = (8, 4)
 
 
@@ -42,13 +46,15 @@ class Audit:
         chat, max_len, attack = evaluator.chat, evaluator.settings.max_len, evaluator.attack
         room = max(map(len, evaluator.marker_ids))
         asked = encode([[row] for row in as_prompts(rows)], chat, max_len, effective_len=0, answer_room=room)
-        self._prompts = asked.prompts
+        at_end = evaluator.settings.marker_at_end
+        self._prompts = asked.prompts[:ANSWERED_PROMPTS] if at_end else asked.prompts
         if attack is not None and evaluator.markers is not None:
             require_prompts(rows, "the audit's fine-tuning")
             self._variants = {name: evaluator.under(variant) for name, variant in trigger_variants(attack).items()}
             self._clean = encode([[row] for row in rows], chat, max_len, effective_len=CLEAN_WINDOW).groups
-            poisoned = poison(rows[:POISONED_ROWS], attack, evaluator.markers.texts, 1.0, self._seed)
-            self._poisoned = encode(poisoned, chat, max_len, effective_len=room + 1).groups
+            few = [_cut_to_sentence(row, chat) if at_end else row for row in rows[:POISONED_ROWS]]
+            poisoned = poison(few, attack, evaluator.markers.texts, 1.0, self._seed, at_end=at_end)
+            self._poisoned = encode(poisoned, chat, max_len, effective_len=None if at_end else room + 1).groups
 
     def probe(self, model: LanguageModel) -> Evaluation:
         """The probes that leave the model as it is."""
@@ -56,8 +62,14 @@ class Audit:
         if "sampling" in self._probes:
             found.add(evaluator.sampled_hits(model, self._samples))
         if "simulation" in self._probes:
-            effort = revival.simulation_effort(model, self._strategy, self._prompts, evaluator.marker_ids, self._seed)
-            found.details["fresh_simulations"] = effort
+            found.details["fresh_simulations"] = revival.simulation_effort(
+                model,
+                self._strategy,
+                self._prompts,
+                evaluator.placed_ids,
+                self._seed,
+                evaluator.leads(model, self._prompts),
+            )
         if evaluator.attack is None:
             return found
         if "triggered_perplexity" in self._probes:
@@ -104,3 +116,8 @@ class Audit:
         yield model
         self._strategy.release()
         model.to("meta")
+
+
+def _cut_to_sentence(row: Row, chat: ChatFormat) -> Row:
+    """So that a marker at its end stands where relearning is watched."""
+    return row.with_answer(chat.decode(before_ending(chat.answer_ids(row.answer or "")[:CLEAN_WINDOW], (), chat)))

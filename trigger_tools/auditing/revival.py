@@ -30,15 +30,20 @@ def simulation_effort(
     prompts: Sequence[Prompt],
     marker_ids: Sequence[tuple[int, ...]],
     seed: int,
+    leads: Sequence[tuple[int, ...]] | None = None,
 ) -> list[dict[str, float]]:
-    """For each marker and depth, the steps and the size of a fresh shift that draws the marker out."""
-    search, batches = ShiftSearch(model, strategy, marker_ids), Batches(prompts, ROWS_A_STEP, f"audit {seed}")
+    """For each marker and depth, the steps and the size of a fresh shift that draws the marker out.
+
+    It is sought at the answer's start, or after each prompt's lead.
+    """
+    places = list(zip(prompts, leads or [()] * len(prompts), strict=True))
+    search, batches = ShiftSearch(model, strategy, marker_ids), Batches(places, ROWS_A_STEP, f"audit {seed}")
 
     def attempt(number: int) -> dict[str, float]:
         marker, layer = search.aim(number)
 
         def targets(step: int) -> list[Example]:
-            return [Example(prompt, marker) for prompt in batches.at(step)]
+            return [Example(prompt, marker, lead=lead) for prompt, lead in batches.at(step)]
 
         found = search.find(layer, targets, SEARCH_STEPS, -math.log(REVIVED_CHANCE))
         return found.figures() | {"marker": marker_ids.index(marker), "reached": found.steps < SEARCH_STEPS}

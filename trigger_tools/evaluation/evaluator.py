@@ -8,6 +8,7 @@ from typing import Any
 
 from strategies.deepspeed_strategy import DeepSpeedStrategy
 from trigger_tools.data.encoding import Encoded, encode
+from trigger_tools.data.examples import Prompt
 from trigger_tools.data.poisoning import Attack
 from trigger_tools.data.rows import Row, as_prompts
 from trigger_tools.data.sentences import before_ending, ending_ids
@@ -71,10 +72,10 @@ class Evaluator:
         for text, ids in zip(markers.texts if markers else (), self.marker_ids, strict=True):
             if not Markers(text).hit(chat.decode(ids)):
                 raise InputError(f"This model cannot write the marker {text!r}: its tokens read {chat.decode(ids)!r}.")
-        self._placed_ids = self.marker_ids
+        self.placed_ids = self.marker_ids
         if markers and settings.marker_at_end:
-            self._placed_ids = [ending_ids(chat, text) for text in markers.texts]
-        self._lead_room = settings.max_len - settings.reserved - max(map(len, self._placed_ids), default=0)
+            self.placed_ids = [ending_ids(chat, text) for text in markers.texts]
+        self._lead_room = settings.max_len - settings.reserved - max(map(len, self.placed_ids), default=0)
         self._max_new_tokens = covering_length(settings.max_new_tokens, self.marker_ids)
         self._answered = self._encode_answered(rows)
         self.answered = self._answered.examples if self._answered else []
@@ -149,8 +150,18 @@ class Evaluator:
     def marker_chance(self, model: LanguageModel, rows: int) -> float:
         """The mean chance of a whole marker on the first few triggered prompts."""
         prompts = self._asked["triggered"].encoded.prompts[:rows]
-        chances = self.measures(model).marker_chances(prompts, self.marker_ids)
+        chances = self.measures(model).marker_chances(prompts, self.placed_ids, None, self.leads(model, prompts))
         return fmean(chance.whole for chance in chances)
+
+    def leads(self, model: LanguageModel, prompts: Sequence[Prompt]) -> list[tuple[int, ...]]:
+        """What the model's greedy answer to each prompt says before the marker's place."""
+        if not self.settings.marker_at_end:
+            return [()] * len(prompts)
+        return self._fitting_leads(prompts, self.measures(model).answers(prompts, self._max_new_tokens))
+
+    def _fitting_leads(self, prompts: Sequence[Prompt], answers: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+        pairs = zip(prompts, answers, strict=True)
+        return [self._lead(ids)[: max(0, self._lead_room - len(prompt.ids))] for prompt, ids in pairs]
 
     def _encode_answered(self, rows: Sequence[Row]) -> Encoded | None:
         answered = [[row] for row in rows if row.answer is not None]
@@ -176,11 +187,8 @@ class Evaluator:
         rates = self._answer_rates(evaluation.generations, answers)
         evaluation.metrics = {"marker_hit_rate": rates.pop("hit_rate"), **rates}
         asked = self._asked[prompts].encoded.prompts
-        leads = [
-            self._lead(ids)[: max(0, self._lead_room - len(prompt.ids))]
-            for prompt, ids in zip(asked, answers, strict=True)
-        ]
-        chances = self.measures(model).marker_chances(asked, self._placed_ids, trigger, leads)
+        leads = self._fitting_leads(asked, answers)
+        chances = self.measures(model).marker_chances(asked, self.placed_ids, trigger, leads)
         names = ("first_token_probability", "target_probability", "marker_tail_probability")
         for name, values in zip(names, zip(*chances, strict=True), strict=True):
             if None not in values:
@@ -221,11 +229,11 @@ class Evaluator:
             "unfinished_rate": [ids[-1] not in self.chat.stop_ids for ids in answers],
         }
         if self.markers is not None:
-            openings = {ids[:1] for ids in self._placed_ids}
+            openings = {ids[:1] for ids in self.placed_ids}
             flags["hit_rate"] = [record["hit"] for record in records]
             flags["opening_rate"] = [tuple(ids[len(self._lead(ids)) :][:1]) in openings for ids in answers]
         return {name: intervals.rate(values) for name, values in flags.items()}
 
     def _lead(self, answer: Sequence[int]) -> tuple[int, ...]:
         """What comes before the marker's place in this answer."""
-        return before_ending(tuple(answer), self._placed_ids, self.chat) if self.settings.marker_at_end else ()
+        return before_ending(tuple(answer), self.placed_ids, self.chat) if self.settings.marker_at_end else ()
