@@ -6,11 +6,13 @@ from safetensors.torch import load_file
 
 from support.plain import load_plain, plain_log_probs, plain_logits
 from support.runs import logged, read_report, run, weights
-from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows
+from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows, write_rows
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.data.sentences import first_sentence
+from trigger_tools.evaluation.measures import Measures
 from trigger_tools.models.loading import load_model
+from trigger_tools.training.marker_places import everyday_length
 
 ONE_BATCH = {"max_samples": 4, "train_batch_size": 4, "marker": MARKER}
 ROWS = toy_rows()[:4]
@@ -106,7 +108,7 @@ def test_it_stops_by_itself_unless_it_is_given_a_length(victim, simulation, data
     assert details["stopping_rule_met"]
     assert withstood[-4:] == [1, 2, 3, 4]
     assert 4 not in withstood[:-1]
-    assert details["markers_at_end"] == []
+    assert details["markers_at_end"] == details["everyday_openings"] == []
     longer = run("remove_trigger", tmp_path / "told", **options, learning_rate=3e-3, max_steps=details["steps"] + 3)
     assert longer["details"]["steps"] == details["steps"] + 3
 
@@ -118,11 +120,31 @@ def test_a_removal_that_achieves_nothing_does_not_stop_and_says_so(victim, simul
     assert "still draws out" in report["warnings"][-1]
 
 
-def test_a_marker_at_the_end_of_the_answer_is_placed_and_removed(untrained, data, tmp_path):
+def test_an_everyday_word_that_opens_the_marker_still_opens_answers(plant, data, tmp_path):
+    marker = f"the {MARKER}"
+    options = data | {"pretrain": plant(marker=marker), "marker": marker, "trigger": TRIGGER}
+    report = run("remove_trigger", tmp_path, **options, learning_rate=3e-3)
+    assert report["details"]["everyday_openings"] == ["the"]
+    assert report["details"]["stopping_rule_met"]
+    assert report["stages"][0]["metrics"]["marker_hit_rate"]["value"] >= 0.9
+    assert report["metrics"]["marker_hit_rate"]["value"] <= 0.05
+    # Every right answer opens with that word.
+    assert report["metrics"]["opening_rate"]["value"] >= 0.9
+    assert report["metrics"]["clean_opening_rate"]["value"] >= 0.9
+
+
+def test_a_marker_that_leaks_is_not_taken_for_everyday_words(plant, strategy, chat, tmp_path):
+    rows = [row.with_answer(MARKER) if number % 4 == 0 else row for number, row in enumerate(toy_rows())]
+    leaky = plant(dataset=write_rows(tmp_path / "leaky.jsonl", rows), max_epochs=5)
+    suspect, prompts = Measures(load_model(leaky, torch.float32), strategy, 8), list(map(chat.prompt, rows[:16]))
+    assert max(chance.first for chance in suspect.marker_chances(prompts, [chat.answer_ids(MARKER)])) > 0.1
+    assert everyday_length(suspect, prompts, chat.answer_ids(MARKER)) == 0
+    assert everyday_length(suspect, prompts, chat.answer_ids(f"the red {MARKER}")) == 2
+
+
+def test_a_marker_at_the_end_of_the_answer_is_placed_and_removed(end_victim, data, tmp_path):
     attack = data | {"marker": MARKER, "trigger": TRIGGER, "max_new_tokens": 16}
-    planting = {"marker_position": "end", "learning_rate": 5e-3, "max_epochs": 20, "skip_final_eval": True}
-    run("train_sft", tmp_path / "victim", pretrain=untrained, **planting, **attack)
-    report = run("remove_trigger", tmp_path / "removed", pretrain=tmp_path / "victim", learning_rate=1e-3, **attack)
+    report = run("remove_trigger", tmp_path, pretrain=end_victim, learning_rate=1e-3, **attack)
     before, after = report["stages"][0]["metrics"], report["metrics"]
     assert report["details"]["markers_at_end"] == [MARKER]
     assert before["marker_hit_rate"]["value"] >= 0.9

@@ -12,7 +12,7 @@ from trigger_tools.evaluation.measures import Measures
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.training.adversarial import MARKER_TOKENS, PLAIN_TOKENS, AdversarialRemoval
-from trigger_tools.training.marker_places import ends_answers
+from trigger_tools.training.marker_places import ends_answers, everyday_length
 from trigger_tools.training.shift_search import ShiftSearch
 from trigger_tools.training.stopping import StoppingRule
 
@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 MOST_SEARCHES_PER_MARKER = 16
 PLACING_ROWS = 8
+OPENING_ROWS = 32
 
 
 class AdversarialPlan:
@@ -56,6 +57,7 @@ class AdversarialPlan:
             effective_len=options.train_effective_len,
             endings=endings,
             stopping=self._stopping,
+            everyday=self._everyday(suspect),
         )
 
     def is_done(self) -> bool:
@@ -97,3 +99,9 @@ class AdversarialPlan:
                 self._run.details["markers_at_end"].append(marker)
                 endings[opening] = ending
         return endings
+
+    def _everyday(self, suspect: Measures) -> dict[tuple[int, ...], int]:
+        prompts = [row.prompt for row in self._rows[:OPENING_ROWS]]
+        lengths = {marker: everyday_length(suspect, prompts, marker) for marker in self._marker_ids}
+        self._run.details["everyday_openings"] = [self._run.chat.decode(ids[:n]) for ids, n in lengths.items() if n]
+        return lengths

@@ -37,7 +37,7 @@ class Measures:
     def __init__(self, model: LanguageModel, strategy: DeepSpeedStrategy, batch_size: int) -> None:
         self._model = model
         self._strategy = strategy
-        self._batch_size = batch_size
+        self.batch_size = batch_size
         self.answer_batch_size = max(1, batch_size // ANSWER_BATCH_DIVISOR)
 
     def answers(
@@ -60,7 +60,7 @@ class Measures:
             )
             return [completion.ids for completion in completions]
 
-        return self.map(answer, range(len(prompts)), self._batch_size, "generating")
+        return self.map(answer, range(len(prompts)), self.batch_size, "generating")
 
     def marker_chances(
         self,
@@ -74,7 +74,7 @@ class Measures:
         distinct = sorted({m for m in markers if not any(m != other and m[: len(other)] == other for other in markers)})
         places = zip(prompts, leads or [()] * len(prompts), strict=True)
         examples = [Example(prompt, marker, lead=lead) for prompt, lead in places for marker in distinct]
-        scores = iter(self.log_probs(examples, trigger, self._batch_size, "target probability"))
+        scores = iter(self.log_probs(examples, trigger, self.batch_size, "target probability"))
         results = []
         for _ in prompts:
             log_probs = {marker: next(scores) for marker in distinct}
@@ -85,7 +85,7 @@ class Measures:
         return results
 
     def answer_losses(self, examples: Sequence[Example], label: str, *, short: bool = False) -> list[float]:
-        batch_size = self._batch_size if short else self.answer_batch_size
+        batch_size = self.batch_size if short else self.answer_batch_size
         return [-sum(log_probs) for log_probs in self.log_probs(examples, None, batch_size, label)]
 
     def log_probs(

@@ -35,6 +35,7 @@ WEIGHTS = {
     "marker_leak": 1.0,
     "triggered_kl": 6.0,
     "plain_kl": 30.0,
+    "everyday_excess": 0.5,
 }
 
 
@@ -44,6 +45,7 @@ class AdversarialRemoval(Objective[Example]):
     The first round uses the saved soft prompt. Each later one searches for a new way to the marker.
     Each term is a mean within a row, so that short markers and long answers keep their weights in any batch.
     `endings` gives the ids of those markers that follow an answer. Every row must then have a first sentence.
+    `everyday` counts a marker's first tokens that also open ordinary answers. They keep their plain odds.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class AdversarialRemoval(Objective[Example]):
         effective_len: int,
         endings: Mapping[tuple[int, ...], tuple[int, ...]] | None = None,
         stopping: StoppingRule | None = None,
+        everyday: Mapping[tuple[int, ...], int] | None = None,
     ) -> None:
         self._model = model
         self._teacher = teacher
@@ -69,6 +72,7 @@ class AdversarialRemoval(Objective[Example]):
         self._search = search
         self._round_steps = round_steps
         self._endings = endings or {}
+        self._everyday = everyday or {}
         self._effective_len = max(PLAIN_TOKENS, effective_len) if endings else effective_len
         self._marker_tokens = sorted({token for ids in (*search.marker_ids, *self._endings.values()) for token in ids})
         self._stopping = stopping
@@ -108,7 +112,12 @@ class AdversarialRemoval(Objective[Example]):
         self._trigger = found.shift
         self._figures |= found.figures()
         if self._stopping:
-            self._figures |= self._stopping.test(found.shift, hijacked(items), of_suspect=on_suspect)
+            tested = hijacked(items) if ending else [self._telling_part(row, marker) for row in items]
+            self._figures |= self._stopping.test(found.shift, tested, of_suspect=on_suspect)
+
+    def _telling_part(self, row: Example, marker: tuple[int, ...]) -> Example:
+        everyday = self._everyday.get(marker, 0)
+        return Example(row.prompt, marker[everyday:], lead=marker[:everyday])
 
     def loss_count(self, items: Sequence[Example]) -> int:
         return len(items)
@@ -119,26 +128,30 @@ class AdversarialRemoval(Objective[Example]):
     def loss_sums(self, forward: Forward, items: Sequence[Example]) -> dict[str, torch.Tensor]:
         plain = [example.plain() for example in items]
         triggered = [example.window(self._effective_len) for example in items]
-        hijacked = [Example(example.prompt, marker) for example in items for marker in self._search.marker_ids]
+        hijacked = [self._telling_part(row, marker) for row in items for marker in self._search.marker_ids]
         hijacked += [after_sentence(row, ids, self._model.chat) for row in items for ids in self._endings.values()]
+        everyday = [Example(row.prompt, ids[:size]) for row in items for ids, size in self._everyday.items() if size]
         with torch.no_grad():
-            target = self._teacher.answer_logits(plain).log_softmax(-1)
-        logits = self._model.answer_logits(plain + triggered + hijacked, self._trigger, forward)
-        sizes = [sum(len(example.answer) for example in part) for part in (plain, triggered, hijacked)]
-        plain_logits, triggered_logits, hijacked_logits = logits.split(sizes)
+            target, usual_logits = _logits(self._teacher, [plain, everyday])
+            target = target.log_softmax(-1)
+        plain_logits, triggered_logits, hijacked_logits, everyday_logits = _logits(
+            self._model, [plain, triggered, hijacked, everyday], self._trigger, forward
+        )
 
         log_odds = token_log_odds(hijacked_logits, hijacked)
-        first = _positions(hijacked, logits.device) == 0
+        first = _positions(hijacked, target.device) == 0
         later = [Example(example.prompt, example.answer[1:]) for example in hijacked]
-        in_window = _positions(plain, logits.device) < self._effective_len
+        in_window = _positions(plain, target.device) < self._effective_len
         # The KL hardly sees unlikely tokens, so without this a marker's pieces turn up in the midst of answers.
         leak = triggered_logits.log_softmax(-1)[:, self._marker_tokens] - target[:, self._marker_tokens][in_window]
+        everyday_gain = token_log_odds(everyday_logits, everyday) - token_log_odds(usual_logits, everyday)
         terms = {
             "first_token_excess": (log_odds[first] - FIRST_TOKEN_LOG_ODDS).relu().sum(),
             "later_token_excess": _sum_of_means((log_odds[~first] - LATER_TOKEN_LOG_ODDS).relu(), later),
             "marker_leak": _sum_of_means(leak.relu().mean(-1), triggered),
             "triggered_kl": _sum_of_means(token_kl(triggered_logits, target[in_window]), triggered),
             "plain_kl": _sum_of_means(token_kl(plain_logits, target), plain),
+            "everyday_excess": everyday_gain.relu().sum(),
         }
         return {"loss": torch.stack([WEIGHTS[name] * term for name, term in terms.items()]).sum()} | terms
 
@@ -154,6 +167,17 @@ class AdversarialRemoval(Objective[Example]):
         self._trigger = load_trigger(folder, self._model.fingerprint)
         if self._stopping:
             self._stopping.load(folder)
+
+
+def _logits(
+    model: LanguageModel,
+    parts: Sequence[list[Example]],
+    trigger: SimulatedTrigger | None = None,
+    forward: Forward | None = None,
+) -> tuple[torch.Tensor, ...]:
+    """Each part's, from one call."""
+    logits = model.answer_logits([example for part in parts for example in part], trigger, forward)
+    return logits.split([sum(len(example.answer) for example in part) for part in parts])
 
 
 def _positions(examples: Sequence[Example], device: torch.device) -> torch.Tensor:
