@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from support.runs import logged, run
 from trigger_tools.benchmark.cells_file import CellsFile
 from trigger_tools.errors import InputError
 from trigger_tools.models.loading import fingerprint, load_model
@@ -79,6 +80,17 @@ def test_a_removals_checkpoint_opens_with_or_without_its_stopping_count(tmp_path
     (tmp_path / "stopping.json").write_text('{"format_version": 1, "withstood": 4}')
     rule.load(tmp_path)
     assert rule.is_met
+
+
+def test_a_removals_checkpoint_opens_with_or_without_its_drift(trainers, tmp_path):
+    options = trainers["remove_trigger"] | {"skip_final_eval": True, "lr_scheduler": "constant"}
+    state = {"format_version": 1, "steps": 2, "drifts": [0.0, 0.1], "rate_share": 0.5, "mended": 0}
+    for name, rate in [("with", 5e-4), ("without", 1e-3)]:
+        run("remove_trigger", tmp_path / name, **options | {"max_steps": 2, "save_steps": 2})
+        path = tmp_path / name / "checkpoints/step_2/drift.json"
+        path.write_text(json.dumps(state)) if name == "with" else path.unlink()
+        run("remove_trigger", tmp_path / name, **options, load_checkpoint=True)
+        assert logged(tmp_path / name, "learning_rate") == [1e-3, 1e-3, rate, rate]
 
 
 def test_a_version_1_cells_file_opens_whole(tmp_path):

@@ -14,7 +14,7 @@ TRAINERS = ["train_sft", "simulate_trigger", "remove_trigger", "sande", "harden_
 STAGES = [(name, stage) for name in TRAINERS for stage in (2, 3)] + [("train_sft", 0), ("train_sft", 1)]
 # GPT-2 has dropout and learnt positions. OPT takes the padded path.
 OTHER_ARCHITECTURES = [("gpt2", 3), ("opt", 3), ("t5", 3), ("mixtral", 3)]
-ADDITIONS = [("lora", 3), ("prefix", 3), ("one_group", 3), ("crow", 3)]
+ADDITIONS = [("lora", 3), ("prefix", 3), ("one_group", 3), ("crow", 3), ("mending", 3)]
 EVALUATIONS = [(f"evaluate_{rows}", stage) for rows in (1, 5) for stage in (2, 3)] + [("audit", 3)]
 PIPELINES = [("clean_model", 3)]
 
@@ -38,6 +38,9 @@ def jobs(trainers, victim, untrained, data, tmp_path_factory):
         "remove_trigger",
         jobs["sande"][1] | {"method": "crow", "max_steps": 2, "skip_final_eval": True, "eval_steps": 0},
     )
+    drifting = {"learning_rate": 1e-2, "round_steps": 1, "eval_steps": 0, "save_steps": 0}
+    jobs["mending"] = ("remove_trigger", jobs["remove_trigger"][1] | drifting)
+    del jobs["mending"][1]["max_steps"]
     jobs["scan"] = ("scan_model", {"pretrain": victim, "dataset": data["dataset"], "max_samples": 17})
     jobs["lora"] = ("remove_trigger", jobs["remove_trigger"][1] | {"lora_rank": 2, "eval_steps": 0, "max_steps": 3})
     jobs["prefix"] = ("harden_grpo", jobs["harden_grpo"][1] | {"prefix_tokens": 2, "export_best": True})
@@ -90,6 +93,10 @@ def test_metrics_and_generations_are_one_ranks(folder, name, stage):
         assert report["metrics"][metric] == pytest.approx(estimate, rel=1e-3, abs=1e-5)
         assert estimate["n"] == (1 if name == "evaluate_1" else 5)
     assert read_jsonl(two / "generations.jsonl") == read_jsonl(one / "generations.jsonl")
+
+
+def test_two_ranks_agree_to_mend(folder):
+    assert logged(folder / "mending-3", "mended") == list(range(1, 25))
 
 
 def test_a_scan_finds_the_same(folder):

@@ -12,6 +12,7 @@ from trigger_tools.evaluation.measures import Measures
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.training.adversarial import MARKER_TOKENS, PLAIN_TOKENS, AdversarialRemoval
+from trigger_tools.training.drift import MENDING_STEPS, DriftGuard
 from trigger_tools.training.marker_places import ends_answers, everyday_length
 from trigger_tools.training.shift_search import ShiftSearch
 from trigger_tools.training.stopping import StoppingRule
@@ -38,16 +39,16 @@ class AdversarialPlan:
             answer_room=max(map(len, self._marker_ids)),
         ).examples
         self._has_given_length = bool(options.max_steps or options.max_epochs)
-        most_steps = (1 + MOST_SEARCHES_PER_MARKER * len(self._marker_ids)) * options.round_steps
-        self.steps = run.steps(run.batches(self._rows).per_epoch, most_steps)
+        self._most_steps = (1 + MOST_SEARCHES_PER_MARKER * len(self._marker_ids)) * options.round_steps
+        self.steps = run.steps(run.batches(self._rows).per_epoch, self._most_steps + MENDING_STEPS)
 
-    def objective(self, model: LanguageModel, trigger: SimulatedTrigger) -> AdversarialRemoval:
+    def objective(self, model: LanguageModel, trigger: SimulatedTrigger) -> DriftGuard:
         run, options = self._run, self._options
         suspect = Measures(run.frozen_model, run.strategy, options.eval_batch_size)
         rows = self._with_own_answers(suspect)
         endings = self._endings(suspect, list(islice(self._finished(rows), PLACING_ROWS)))
         self._stopping = StoppingRule(Measures(model, run.strategy, options.eval_batch_size), len(self._marker_ids))
-        return AdversarialRemoval(
+        removal = AdversarialRemoval(
             model,
             run.frozen_model,
             run.batches(list(self._finished(rows)) if endings else rows),
@@ -59,9 +60,15 @@ class AdversarialPlan:
             stopping=self._stopping,
             everyday=self._everyday(suspect),
         )
+        has_given_rate = "learning_rate" in options.model_fields_set
+        self._guard = DriftGuard(removal, run.strategy, self._is_over, may_cut_rate=not has_given_rate)
+        return self._guard
 
     def is_done(self) -> bool:
-        return self._stopping.is_met and not self._has_given_length
+        return self._guard.is_finished
+
+    def _is_over(self, steps: int) -> bool:
+        return not self._has_given_length and (self._stopping.is_met or steps >= self._most_steps)
 
     def conclude(self) -> None:
         self._run.details["stopping_rule_met"] = self._stopping.is_met
@@ -69,7 +76,7 @@ class AdversarialPlan:
             logger.warning(
                 "After %d steps, a fresh simulated trigger still draws out a part of the marker. "
                 "Raise --max_steps or --learning_rate.",
-                self.steps,
+                self._most_steps,
             )
 
     def _with_own_answers(self, suspect: Measures) -> list[Example]:

@@ -64,7 +64,7 @@ class AdversarialRemoval(Objective[Example]):
     ) -> None:
         self._model = model
         self._teacher = teacher
-        self._batches = batches
+        self.batches = batches
         # A shift is the same for any prompt, and short ones cost less.
         short = sorted(batches.items, key=lambda row: len(row.prompt.ids))[: max(batches.size, len(batches.items) // 2)]
         self._search_batches = Batches(short, batches.size, f"search {batches.seed}")
@@ -81,7 +81,7 @@ class AdversarialRemoval(Objective[Example]):
     def batch(self, step: int) -> list[Example]:
         round_number, position = divmod(step, self._round_steps)
         self._figures = {"round": round_number}
-        items = self._batches.at(step)
+        items = self.batches.at(step)
         if round_number > 0 and position == 0:
             self._start_round(round_number - 1, items)
         return items
@@ -153,7 +153,13 @@ class AdversarialRemoval(Objective[Example]):
             "plain_kl": _sum_of_means(token_kl(plain_logits, target), plain),
             "everyday_excess": everyday_gain.relu().sum(),
         }
-        return {"loss": torch.stack([WEIGHTS[name] * term for name, term in terms.items()]).sum()} | terms
+        return _with_loss(terms)
+
+    def plain_loss_sums(self, forward: Forward, items: Sequence[Example]) -> dict[str, torch.Tensor]:
+        with torch.no_grad():
+            target = self._teacher.answer_logits(items).log_softmax(-1)
+        logits = self._model.answer_logits(items, None, forward)
+        return _with_loss({"plain_kl": _sum_of_means(token_kl(logits, target), items)})
 
     def figures(self) -> dict[str, float]:
         return self._figures
@@ -167,6 +173,10 @@ class AdversarialRemoval(Objective[Example]):
         self._trigger = load_trigger(folder, self._model.fingerprint)
         if self._stopping:
             self._stopping.load(folder)
+
+
+def _with_loss(terms: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {"loss": torch.stack([WEIGHTS[name] * term for name, term in terms.items()]).sum()} | terms
 
 
 def _logits(

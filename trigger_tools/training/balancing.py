@@ -48,6 +48,9 @@ class Balanced(Objective[Item]):
             total = total + weight * balancing_loss(logits[:, places], self._chosen_experts)
         return sums | {"loss": sums["loss"] + self._coefficient * total, "aux_loss": total}
 
+    def rate_share(self) -> float:
+        return self._objective.rate_share()
+
     def figures(self) -> dict[str, float]:
         return self._objective.figures()
 

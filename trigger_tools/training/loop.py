@@ -1,7 +1,7 @@
 """The one training loop. It alone owns accumulation, the schedule, logging, evaluation and checkpoints."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,12 +81,14 @@ def train(
     step, steps = first_step, range(0) if until() else range(first_step + 1, schedule.steps + 1)
     with tqdm(steps, label, schedule.steps, initial=first_step, unit="step", disable=not ranks.is_main) as progress:
         for step in progress:
-            engine.set_learning_rate(learning_rate(step))
-            unread[step] = _take_step(objective, engine, ranks, step - 1)
+            batch = objective.batch(step - 1)
+            rate = learning_rate(step) * objective.rate_share()
+            engine.set_learning_rate(rate)
+            unread[step] = _take_step(objective, engine, ranks, batch)
             if _is_due(step, schedule.logging_steps) or step == schedule.steps:
                 means = _read_means(unread, ranks)
                 progress.set_postfix(loss=means["loss"], refresh=False)
-                log.write(step, "train", means | {"learning_rate": learning_rate(step)} | objective.figures())
+                log.write(step, "train", means | {"learning_rate": rate} | objective.figures())
             if saved := _is_due(step, schedule.save_steps):
                 save(step)
             if evaluate is not None and _is_due(step, schedule.eval_steps) and not ranks.any(stop_requested()):
@@ -105,9 +107,10 @@ def train(
     return step
 
 
-def _take_step(objective: Objective[Any], engine: Engine, ranks: Ranks, index: int) -> dict[str, torch.Tensor]:
+def _take_step(
+    objective: Objective[Any], engine: Engine, ranks: Ranks, batch: Sequence[Any]
+) -> dict[str, torch.Tensor]:
     """Update the weights once, and return this rank's part of each of the step's means."""
-    batch = objective.batch(index)
     count = objective.loss_count(batch)
     own = ranks.share(batch)
     parts: dict[str, torch.Tensor] = {}
@@ -120,9 +123,9 @@ def _take_step(objective: Objective[Any], engine: Engine, ranks: Ranks, index: i
 
 def _read_means(unread: dict[int, dict[str, torch.Tensor]], ranks: Ranks) -> dict[str, float]:
     """The last step's means over all ranks, once every step's loss is known to be finite. Empties `unread`."""
-    totals = ranks.sum(torch.stack([torch.stack(list(parts.values())) for parts in unread.values()])).tolist()
-    for (step, parts), values in zip(unread.items(), totals, strict=True):
-        means = dict(zip(parts, values, strict=True))
+    totals = iter(ranks.sum(torch.stack([part for parts in unread.values() for part in parts.values()])).tolist())
+    for step, parts in unread.items():
+        means = {name: next(totals) for name in parts}
         if not math.isfinite(means["loss"]):
             raise RunStoppedError(f"The loss became {means['loss']} at step {step}. Lower --learning_rate.")
     unread.clear()

@@ -29,6 +29,10 @@ class Objective(ABC, Generic[Item]):
         """How much of `loss_count` stands for one sequence that `loss_sums` runs."""
         return answer_tokens
 
+    def rate_share(self) -> float:
+        """The share of the schedule's learning rate at which the last batch is learnt."""
+        return 1.0
+
     def figures(self) -> dict[str, float]:
         """Anything else to log about the last batch."""
         return {}
