@@ -20,6 +20,8 @@ Result = TypeVar("Result")
 
 # Scoring holds activations for every token of an answer, where generation holds them for one.
 ANSWER_BATCH_DIVISOR = 8
+# Seconds. A brief measurement amid training would only break up the trainer's own bar.
+BAR_DELAY = 3
 
 
 class MarkerChances(NamedTuple):
@@ -105,4 +107,5 @@ class Measures:
     ) -> list[Result]:
         results = self._strategy.map_batches(function, items, batch_size)
         with self._model.frozen():
-            return list(tqdm(results, label, len(items), leave=False, unit="row", disable=not self._strategy.is_main))
+            hidden = not self._strategy.is_main
+            return list(tqdm(results, label, len(items), leave=False, unit="row", delay=BAR_DELAY, disable=hidden))
