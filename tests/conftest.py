@@ -30,6 +30,13 @@ def _default_logging():
     logger.handlers, logger.propagate = [], True
 
 
+@pytest.fixture(autouse=True)
+def _back_to_one_thread():
+    """TRL's trainers change the count, and with it how later tests' sums round."""
+    yield
+    torch.set_num_threads(1)
+
+
 @pytest.fixture(params=["usual blocks", "small blocks"])
 def block_sizes(request, monkeypatch):
     """Tiny batches fit one block and one chunk, unless those are tiny too."""

@@ -60,7 +60,8 @@ def test_batch_plans():
     ],
 )
 def test_threads_are_divided_among_local_ranks(monkeypatch, environment, threads):
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    for name in ("OMP_NUM_THREADS", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"):  # TRL's trainers leave some behind.
+        monkeypatch.delenv(name, raising=False)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     assert threads_per_rank(8) == threads
