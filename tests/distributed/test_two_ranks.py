@@ -38,7 +38,8 @@ def jobs(trainers, victim, untrained, data, tmp_path_factory):
         "remove_trigger",
         jobs["sande"][1] | {"method": "crow", "max_steps": 2, "skip_final_eval": True, "eval_steps": 0},
     )
-    drifting = {"learning_rate": 1e-2, "round_steps": 1, "eval_steps": 0, "save_steps": 0}
+    # So much weight decay makes any removal drift.
+    drifting = {"l2": 50, "round_steps": 1, "eval_steps": 0, "save_steps": 0}
     jobs["mending"] = ("remove_trigger", jobs["remove_trigger"][1] | drifting)
     del jobs["mending"][1]["max_steps"]
     jobs["scan"] = ("scan_model", {"pretrain": victim, "dataset": data["dataset"], "max_samples": 17})
