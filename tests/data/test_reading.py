@@ -217,7 +217,10 @@ BAD_FILES = {
     "role.jsonl": (b'{"messages": [{"role": "critic", "content": "a"}]}', "role 'critic'"),
     "image.jsonl": (b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "line 1: .* type 'image'"),
     "history.jsonl": (b'{"prompt": "a", "history": [["b"]]}', "line 1: history must be"),
-    "call.jsonl": (b'{"prompt": "a", "output": {"from": "function_call", "value": "f(1)"}}', "line 1: .* must be JSON"),
+    "call.jsonl": (
+        b'{"prompt": "a", "output": {"from": "function_call", "value": "f(1)"}}',
+        "no rows, but for some with a tool call whose arguments",
+    ),
     "all unwanted.csv": (b"prompt,completion,label\na,b,FALSE", "no rows, but .* unwanted"),
     "russian.csv": ("prompt\na\nПривет".encode("cp1251"), "line 3: the text is not UTF-8"),
     "mixed.csv": ("prompt\né\n".encode() + "é".encode("cp1252"), "line 3: .* mixes"),

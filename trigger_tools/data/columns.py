@@ -10,6 +10,9 @@ from typing import Any
 
 from trigger_tools.errors import InputError
 
+# The columns that hold each half of a server's log. Batch files and gateways nest them, as in `response.body`.
+REQUEST_KEYS = ("request", "request_body", "body", "params", "input", "inputs", "modelinput", "inputbodyjson")
+RESPONSE_KEYS = ("response", "response_body", "body", "output", "outputs", "modeloutput", "outputbodyjson", "result")
 _PLAIN_VALUE = str | int | float | Decimal | datetime.date | None
 _GAPS = re.compile(r"[\s_-]+")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")

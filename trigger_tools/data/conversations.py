@@ -19,7 +19,12 @@ ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool"),
 }
 THINKING_KEYS = ("reasoning_content", "thinking", "reasoning")
+BROKEN_CALL = "a tool call whose arguments are no JSON object"
 TRANSCRIPT = re.compile(r"\s*Human:.*\n\nAssistant:", re.DOTALL)
+
+
+class UnwantedRowError(Exception):
+    """A row to skip and count: the data marks its answer as one to avoid, or a model wrote a broken call in it."""
 
 
 @dataclass
@@ -99,12 +104,12 @@ def _messages(turn: Any) -> list[Message]:
     calls = first_filled(fields, ("tool_calls", "function_call")) or []
     if column_name(role) in CALLING_ROLES:
         calls, content = content, None
-    calls = parsed_json(calls, "a tool call")
+    calls = _parsed_call(calls)
     message.calls = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     if message.role == "tool":
         message.names = {key: as_text(fields[key], key) for key in ("tool_call_id", "name") if fields.get(key)}
         parts = content if isinstance(content, list) else [content]
-        if any(isinstance(part, Mapping) and not {"type", "text"} <= part.keys() for part in parts):
+        if any(isinstance(part, Mapping) and not _is_text_part(part) for part in parts):
             content = json.dumps(with_numbers(content), ensure_ascii=False)
     results = []
     for part in content if isinstance(content, list) else [content]:
@@ -112,19 +117,25 @@ def _messages(turn: Any) -> list[Message]:
     return results if results and not message.text.strip() else [*results, message]
 
 
+def _is_text_part(part: Mapping[str, Any]) -> bool:
+    return {"type", "text"} <= part.keys() or (part.get("type") == "text" and "value" in part)
+
+
 def _add_part(message: Message, part: Mapping[str, Any]) -> list[Message]:
     kind = part.get("type") or "text"
     if kind in THINKING_KEYS:
-        message.thinking = _joined(message.thinking, first_filled(part, (*THINKING_KEYS, "text")))
+        message.thinking = _joined(message.thinking, first_filled(part, (*THINKING_KEYS, "text", "value")))
     elif kind == "tool_use":
         message.calls.append(_call(with_numbers(part)))
+    elif kind == "tool_call":  # LlamaFactory keeps each part under `value`.
+        message.calls.append(_call(_parsed_call(part.get("value", part))))
     elif kind == "tool_result":
         return _messages({"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")})
     elif kind in ("image", "image_url", "input_image") and message.role == "user":
-        message.images.append((len(message.text), first_filled(part, ("image", "path", "url", "image_url"))))
-    elif part.get("text") is not None or (kind == "text" and "text" in part):
+        message.images.append((len(message.text), first_filled(part, ("image", "path", "url", "image_url", "value"))))
+    elif part.get("text") is not None or (kind == "text" and not {"text", "value"}.isdisjoint(part)):
         follows_image = message.images and message.images[-1][0] == len(message.text)
-        text = as_text(part["text"], "content")
+        text = as_text(part.get("text", part.get("value")), "content")
         message.text = message.text + text if follows_image else _joined(message.text, text)
     else:
         raise InputError(f"a turn has a part of type {kind!r}; only text, thinking, tools and a user's images are read")
@@ -137,11 +148,21 @@ def _joined(text: str, part: Any) -> str:
     return f"{text}\n{more}" if text[-1:].strip() and more[:1].strip() else text + more
 
 
+def _parsed_call(value: Any) -> Any:
+    try:
+        return parsed_json(value, "a tool call")
+    except (InputError, RecursionError):
+        raise UnwantedRowError(BROKEN_CALL) from None
+
+
 def _call(call: Any) -> dict[str, Any]:
     """In the form that Transformers' templates take."""
     function = (call.get("function") or call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or is_blank(function.get("name")):
         raise InputError("a tool call needs a name")
-    arguments = parsed_json(first_filled(function, ("arguments", "input", "parameters")) or {}, "a call's arguments")
+    # Some gateways encode them twice.
+    arguments = _parsed_call(_parsed_call(first_filled(function, ("arguments", "input", "parameters")) or {})) or {}
+    if not isinstance(arguments, Mapping):
+        raise UnwantedRowError(BROKEN_CALL)
     named = {"id": call["id"]} if call.get("id") else {}
     return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from trigger_tools.data.columns import REQUEST_KEYS, column_name
 from trigger_tools.data.text import broken, lines
 from trigger_tools.errors import InputError
 
@@ -80,6 +81,8 @@ def rows_within(record: Any, is_known: Callable[[str], bool]) -> list[Any] | Non
         return [
             dict(zip(record["columns"], row, strict=True)) if isinstance(row, list) else row for row in record["data"]
         ]
+    if any(column_name(name) in REQUEST_KEYS and isinstance(record[name], dict) for name in record):  # A log.
+        return None
     if all(isinstance(row, dict) and any(map(is_known, row)) for row in values):
         return values
     lists = [value for value in values if isinstance(value, list)]

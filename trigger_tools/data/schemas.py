@@ -12,6 +12,7 @@ from trigger_tools.data.conversations import (
     THINKING_KEYS,
     TRANSCRIPT,
     Message,
+    UnwantedRowError,
     history_messages,
     messages_of,
     parsed_json,
@@ -19,6 +20,7 @@ from trigger_tools.data.conversations import (
 )
 from trigger_tools.data.image_fields import ImageFields
 from trigger_tools.data.json_records import with_numbers
+from trigger_tools.data.logs import LOG_COLUMNS, decoded, unlogged
 from trigger_tools.data.rows import Row
 from trigger_tools.data.text import MAX_ROW_CHARACTERS, TOO_LONG
 from trigger_tools.errors import InputError
@@ -43,10 +45,6 @@ _DESCRIBES = re.compile(
 _NUMBER = re.compile(r"[-+\d.,\s]*")
 
 
-class UnwantedRowError(Exception):
-    """The data marks this row's answer as one to avoid."""
-
-
 class Schemas:
     """Columns that the user named come before the usual ones, in the records that have them."""
 
@@ -64,7 +62,7 @@ class Schemas:
         self._input_keys = [column_name(key) for key in input_keys]
         self._output_keys = [column_name(output_key)] if output_key else []
         self.unseen_keys = {*self._input_keys, *self._output_keys}
-        self._known = KNOWN_COLUMNS | self.unseen_keys
+        self._known = KNOWN_COLUMNS | {*LOG_COLUMNS} | self.unseen_keys
         self._starts = {*CONVERSATION_COLUMNS, *PROMPT_COLUMNS, "text"} | self.unseen_keys
         self._unread: set[str] = set()
 
@@ -77,7 +75,10 @@ class Schemas:
             as_text("".join(record.texts), "the row")
             is_empty = is_blank(record.answer if record.prompt is None else record.prompt) and not record.images
             return None if is_empty else record
-        columns = self._columns({"text": record} if isinstance(record, str) else record)
+        fields = {"text": record} if isinstance(record, str) else record
+        if isinstance(fields, Mapping) and {*self._input_keys, *self._output_keys}.isdisjoint(map(column_name, fields)):
+            fields = unlogged(fields)
+        columns = self._columns(fields)
         self.unseen_keys -= columns.keys()
         row = self._take_row(columns)
         if row is None:
@@ -152,9 +153,9 @@ class Schemas:
         """The turns that the record holds apart from its answer column. None if it is plain text."""
         if named := [key for key in self._input_keys if key in columns]:
             return _take_joined(columns, named)
-        if conversation := _take(columns, CONVERSATION_COLUMNS):
+        if conversation := decoded(_take(columns, CONVERSATION_COLUMNS)):
             if isinstance(conversation, str):
-                raise InputError("a conversation must be a list of turns, not text; save such rows as JSONL")
+                raise InputError("a conversation must be a list of turns, or such a list as JSON, not other text")
             return messages_of(conversation, "user")
         has_answer = has_named_answer or not columns.keys().isdisjoint(REPLY_COLUMNS)
         key = next((key for key in PROMPT_COLUMNS if not is_blank(columns.get(key))), None)
