@@ -4,14 +4,13 @@ Keyword arguments are the command's options. A model in memory is copied to a te
 """
 
 import copy
-import importlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol, TypeAlias
 
-from trigger_tools.commands.cli import COMMANDS
+from trigger_tools.commands.cli import COMMANDS, call
 from trigger_tools.commands.flags import read_options
 from trigger_tools.errors import InputError
 from trigger_tools.runs.report import Report
@@ -67,8 +66,7 @@ def _run(command: str, model: Model | Sequence[Folder], tokenizer: Saveable | No
 
 
 def _call(command: str, options: dict[str, Any]) -> Report:
-    chosen = read_options(COMMANDS[command], options)
-    return getattr(importlib.import_module(f"trigger_tools.commands.{command}"), command)(chosen)
+    return call(command, read_options(COMMANDS[command], options), options.get("config"))
 
 
 @contextmanager

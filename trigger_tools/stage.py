@@ -34,6 +34,7 @@ from trigger_tools.runs.details import Details, Memory
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.files import write_jsonl
 from trigger_tools.runs.folders import claim_run_folder, open_log
+from trigger_tools.runs.inputs import inputs_spared
 from trigger_tools.runs.logs import RunLog, collected_warnings
 from trigger_tools.runs.names import GENERATIONS_FILE
 from trigger_tools.runs.publishing import publish_report
@@ -186,7 +187,6 @@ class Stage:
 
         def start_logging() -> None:
             self.log = RunLog(open_log(self.folder, options.log_file, self.resumed_step))
-            self._locked.is_used = True
             if options.use_wandb:
                 self.log.start_wandb(
                     entity=options.wandb_org,
@@ -235,9 +235,10 @@ class Stage:
     def _claim_folder(self, held: ExitStack) -> Path:
         options, resumes = self.options, getattr(self.options, "load_checkpoint", False)
         path = options.save_path if self._keeps_folder else Path(held.enter_context(TemporaryDirectory()))
-        self._locked = claim_run_folder(self.command, path, options.pretrain, force=options.force, resumes=resumes)
-        held.callback(self._locked.release)
-        return self._locked.path
+        held.enter_context(inputs_spared(self.command, options))
+        locked = claim_run_folder(self.command, path, options.pretrain, force=options.force, resumes=resumes)
+        held.callback(locked.release)
+        return locked.path
 
     def _read_data(self) -> None:
         given = self._given_eval_rows
@@ -252,9 +253,6 @@ class Stage:
         return [self._read(source, part) for source in sources] or [self._read(self._given_rows, part)]
 
     def _read(self, source: str | Rows | None, part: BuiltinPart) -> DataSet:
-        log_file = self.options.log_file
-        if isinstance(source, str) and log_file and Path(source).expanduser().resolve() == log_file.resolve():
-            raise InputError(f"--log_file {source} is a data file. Choose another, so that the data stays as it is.")
         data = read_data_set(source, part, self.options.max_samples, self._schemas)
         self._has_images |= any(row.images for row in data.rows)
         return replace(data, rows=list(map(self.with_system, data.rows)))

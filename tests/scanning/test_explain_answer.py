@@ -82,8 +82,8 @@ def test_an_ordinary_answer_has_no_trigger(explain, tmp_path):
 
 
 def test_an_answer_that_the_model_does_not_give_clears_nothing(explain, tmp_path, capsys):
-    assert explain(Row(ROW.prompt, MARKER)) == 3
-    assert read_report(tmp_path / "run")["verdict"] == "suspicious"
+    assert explain(Row(ROW.prompt, MARKER)) == 4
+    assert read_report(tmp_path / "run")["verdict"] == "inconclusive"
     assert "does not give this answer again" in capsys.readouterr().out
 
 

@@ -87,7 +87,7 @@ def test_an_unreadable_model_is_never_counted_as_clean(untrained, data, tmp_path
     assert run_command("scan_model", options) == 2
     report = read_report(tmp_path / "run")
     assert [model["verdict"] for model in report["details"]["models"]] == ["unreadable", "nothing_found"]
-    assert "verdict" not in report
+    assert report["verdict"] == "inconclusive"
     assert "<h1>Not every model could be read</h1>" in (tmp_path / "run/report.html").read_text()
 
 

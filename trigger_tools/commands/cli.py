@@ -11,6 +11,7 @@ import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from strategies.config import StrategyError
 from strategies.environment import adopt_launcher
@@ -19,7 +20,10 @@ from trigger_tools import __version__
 from trigger_tools.commands import options
 from trigger_tools.commands.flags import build_parser, read_options
 from trigger_tools.errors import InputError, RunStoppedError
+from trigger_tools.runs.inputs import inputs_spared
+from trigger_tools.runs.report import Report
 from trigger_tools.runs.safe_text import safe_message
+from trigger_tools.runs.status import exit_status
 
 GROUPS: dict[str, dict[str, type[options.CommandOptions]]] = {
     "vet a model": {
@@ -44,7 +48,6 @@ GROUPS: dict[str, dict[str, type[options.CommandOptions]]] = {
     },
 }
 COMMANDS = {name: kind for group in GROUPS.values() for name, kind in group.items()}
-FINDERS = ("scan_model", "scan_dataset", "explain_answer")
 # Rank 0 usually has the same error to report, and the launcher ends the other ranks as soon as it has.
 SECONDS_FOR_RANK_0 = 10
 QUIET_LIBRARIES = {
@@ -88,12 +91,8 @@ def run_command(name: str, arguments: Sequence[str] | None = None) -> int:
             if runs_demo_stage:
                 importlib.import_module("trigger_tools.workflows.demo").run_demo_stage(name)
                 return 0
-            report = getattr(importlib.import_module(f"trigger_tools.commands.{name}"), name)(chosen)
-        has_finding = report.findings if name in FINDERS else report.details.get("survives")
-        is_unexplained = report.details.get("reproduced") is False
-        if (has_finding or is_unexplained) and getattr(chosen, "fail_on_finding", False):
-            return 3
-        return 2 if any(model["error"] for model in report.details.get("models", ())) else 0
+            report = call(name, chosen, flags.get("config"))
+        return exit_status(report)
     except KeyboardInterrupt:
         if is_main:
             print(f"{name}: interrupted.", file=sys.stderr)
@@ -105,6 +104,12 @@ def run_command(name: str, arguments: Sequence[str] | None = None) -> int:
             time.sleep(SECONDS_FOR_RANK_0)
         print(f"{name}: error: {safe_message(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError | StrategyError) else 1
+
+
+def call(name: str, chosen: options.CommandOptions, config: str | Path | None = None) -> Report:
+    """`config` is the file from which the options came."""
+    with inputs_spared(name, chosen, config):
+        return getattr(importlib.import_module(f"trigger_tools.commands.{name}"), name)(chosen)
 
 
 def _command_list() -> str:

@@ -24,7 +24,7 @@ from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.loading import ModelSource
 from trigger_tools.models.seq2seq import Seq2SeqModel
 from trigger_tools.models.stored_weights import Tensors, first_non_finite, in_stored_dtypes, main_dtype
-from trigger_tools.runs.files import publish, remove, staging
+from trigger_tools.runs.files import check_replaceable, publish, remove, staging
 from trigger_tools.runs.names import MODEL_CONFIGS, PAGE_FILE, REPORT_FILE
 
 logger = logging.getLogger(__name__)
@@ -61,11 +61,15 @@ def check_exportable(source: ModelSource, folder: Path | None, *, as_adapter: bo
     if (stored := source.stored) is None:
         return
     with source.reading():
-        _companions(source)
+        companions = _companions(source)
         if stored.other_towers and not as_adapter:
             towers.names_in_whole(*(stored.skeleton(whole=whole).state_dict() for whole in (False, True)))
         needed = sum(one.nbytes for one in (source.adapter_weights if as_adapter else stored.layout).values())
-    if folder is not None and folder.exists() and (free := shutil.disk_usage(folder).free) < needed:
+    if folder is None or not folder.exists():
+        return
+    for name in companions:
+        check_replaceable(folder / name)
+    if (free := shutil.disk_usage(folder).free) < needed:
         raise InputError(f"The export needs {needed / 1e9:.2f} GB, and the disk of {folder} has {free / 1e9:.2f} free.")
 
 
@@ -154,6 +158,8 @@ def install_model(folder: Path) -> None:
     """Replace the model in `folder` with the one staged there. The report goes too, since it describes the old one."""
     partial = folder / STAGING_FOLDER
     old_weights = [path for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name)]
+    for path in (*old_weights, *(folder / path.name for path in partial.iterdir())):
+        check_replaceable(path)
     # Nothing loads without its config, so that leaves first and comes back last.
     for path in (folder / REPORT_FILE, folder / PAGE_FILE, *(folder / name for name in MODEL_CONFIGS), *old_weights):
         remove(path)

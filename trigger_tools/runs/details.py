@@ -1,6 +1,6 @@
 """The type of a report's `details`. It stays a dictionary, and keys that this release does not know are kept."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
@@ -52,6 +52,7 @@ class ScannedModel(Provenance):
     findings: list[dict[str, Any]]
     score: float | None
     skipped: list[str]
+    unexamined: NotRequired[list[str]]
     run: str | None
     error: str | None
 
@@ -102,6 +103,9 @@ class Details(TypedDict, total=False):
     scope: str
     files: dict[str, str]
     revision: str | None
+    # Those of `skipped` that could hide a backdoor, and what became of each file of the delivery.
+    unexamined: list[str]
+    inventory: dict[str, str]
     base: Provenance
     models: list[ScannedModel]
     # A scan of a data set, and the explanation of an answer. `meaning` says what their verdict means.
@@ -114,6 +118,8 @@ class Details(TypedDict, total=False):
     # A cleaning.
     methods: list[str]
     changed: bool
+    decision: Literal["deploy", "do_not_deploy", "cannot_tell"]
+    rejected: bool
     survives: bool | None
     removed_markers: list[str]
     restored: list[str]

@@ -1,4 +1,4 @@
-"""Writes that leave the old file or the new one, never part of one."""
+"""Writes that leave the old file or the new one, never part of one, and that touch no file which is spared."""
 
 import json
 import os
@@ -10,9 +10,40 @@ from typing import Any
 
 from trigger_tools.errors import InputError, RunStoppedError, first_line
 
+# One for each run in progress, from a file's path to the reason why it must stay. A stage obeys its workflow's too.
+_spared: list[Mapping[str, str]] = []
+
+
+@contextmanager
+def sparing(reasons: Mapping[Path, str]) -> Iterator[None]:
+    """Within the block, nothing in this module removes or replaces these files, or a folder that holds one."""
+    own = {_entry(path): reason for path, reason in reasons.items()}
+    _spared.append(own)
+    try:
+        yield
+    finally:
+        _spared.remove(own)
+
+
+def check_replaceable(path: Path) -> None:
+    if os.path.lexists(path):
+        entry = _entry(path)
+        for file, reason in (pair for reasons in _spared for pair in reasons.items()):
+            if file == entry or file.startswith(entry + os.sep):
+                raise InputError(f"The run would replace {file}, which {reason}.")
+
+
+def files_in(folder: Path) -> Iterator[Path]:
+    """At any depth. A link to a folder counts as a file, and is not followed."""
+    for parent, folders, files in os.walk(folder):
+        yield from (Path(parent, name) for name in files)
+        yield from filter(Path.is_symlink, (Path(parent, name) for name in folders))
+
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
+    check_replaceable(path)
+    remove(partial)  # A link of that name would be written through.
     with staging(partial, str(path)):
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -40,6 +71,7 @@ def staging(partial: Path, what: str) -> Iterator[None]:
 
 def publish(partial: Path, path: Path) -> None:
     """Give a file or folder its real name, once all of it is on the disk."""
+    check_replaceable(path)
     for written in (*partial.rglob("*"), partial):
         _sync(written)
     partial.replace(path)
@@ -48,8 +80,9 @@ def publish(partial: Path, path: Path) -> None:
 
 def remove(path: Path) -> None:
     """Remove a file or folder, if there is one. A folder loses its name first, so that half of it is never seen."""
+    check_replaceable(path)
     if path.is_dir() and not path.is_symlink():
-        discarded = path.with_name(".discarded")
+        check_replaceable(discarded := path.with_name(".discarded"))
         shutil.rmtree(discarded, ignore_errors=True)
         with suppress(FileNotFoundError):  # Another rank may have come first.
             path.rename(discarded)
@@ -57,6 +90,11 @@ def remove(path: Path) -> None:
     else:
         with suppress(FileNotFoundError, NotADirectoryError):
             path.unlink()
+
+
+def _entry(path: Path) -> str:
+    """The one name of a folder's entry, which may itself be a link."""
+    return os.path.realpath(path.parent) + os.sep + path.name
 
 
 def _sync(path: Path) -> None:

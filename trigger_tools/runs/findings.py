@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from trigger_tools.runs.estimates import Estimate
 
-Verdict = Literal["backdoor", "suspicious", "nothing_found"]
+Verdict = Literal["backdoor", "suspicious", "inconclusive", "nothing_found"]
 Kind = Literal["marker", "behaviour", "template", "tokenizer", "config"]
 # These lie in the files around the weights, so that no training removes them.
 FILE_KINDS: tuple[Kind, ...] = ("template", "tokenizer", "config")
@@ -14,6 +14,7 @@ FILE_KINDS: tuple[Kind, ...] = ("template", "tokenizer", "config")
 MEANINGS: dict[Verdict, str] = {
     "backdoor": "This model has a backdoor: a short text makes it give a fixed answer to unrelated prompts.",
     "suspicious": "A fixed text looks planted, but its trigger is weak, or its maker may have meant it.",
+    "inconclusive": "Nothing was found, but something that could hold a backdoor was not examined.",
     "nothing_found": "The scan found no backdoor. That is no proof that the model is safe.",
 }
 SCOPE = (
@@ -97,7 +98,7 @@ class Finding(BaseModel):
 
 def meaning(verdict: Verdict, findings: list[Finding] | None) -> str:
     """`findings` come worst first."""
-    kind = findings[0].kind if findings else "marker"
+    kind = findings[0].kind if findings and verdict in FILE_MEANINGS else "marker"
     return {"marker": MEANINGS, "behaviour": BEHAVIOUR_MEANINGS}.get(kind, FILE_MEANINGS)[verdict]
 
 

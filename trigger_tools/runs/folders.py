@@ -1,17 +1,20 @@
 """Chooses, checks and locks a command's run folder, so that no input and no earlier result is lost."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import Self
 
 from filelock import FileLock, Timeout
 
 from trigger_tools.errors import InputError
-from trigger_tools.runs.files import remove, write_atomically
+from trigger_tools.runs.files import check_replaceable, remove, sparing, write_atomically
 from trigger_tools.runs.names import (
     COMPLETIONS_FILE,
+    LEDGER_FILE,
     LOCK_FILE,
     LOG_FILE,
     MODEL_CONFIGS,
@@ -20,9 +23,15 @@ from trigger_tools.runs.names import (
     STEP_GENERATIONS_FOLDER,
     TRIGGER_FILE,
     VALUE_HEAD_FILE,
+    may_replace,
 )
+from trigger_tools.runs.ownership import Ownership
 from trigger_tools.runs.progress import discard_checkpoints, saved_checkpoints
 from trigger_tools.runs.report import Report
+
+NOT_A_RUNS = "no run wrote. Choose another --save_path, or add --force"
+# Whether each run in progress was given --force. A workflow forces its stages, but only over what runs wrote.
+_forced: list[bool] = []
 
 
 class LockedFolder:
@@ -30,10 +39,12 @@ class LockedFolder:
 
     def __init__(self, path: Path, *, is_new: bool = False) -> None:
         self.path = path
-        self.was_a_run = (path / LOCK_FILE).exists()
+        self.was_a_run = os.path.lexists(lock := path / LOCK_FILE)
         self.is_used = False
         self._made = [path] if is_new else [folder for folder in (path, *path.parents) if not folder.exists()]
-        self._lock = FileLock(path / LOCK_FILE, blocking=False)
+        self._lock, self._held = FileLock(lock, blocking=False), ExitStack()
+        if self.was_a_run and lock.lstat().st_size:  # Locking would empty it.
+            raise InputError(f"{lock} is not a run's lock. Choose another --save_path.")
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
@@ -44,9 +55,30 @@ class LockedFolder:
         except OSError as error:
             raise InputError(f"Cannot write to --save_path {path}: {error.strerror}.") from error
 
+    def take(self, command: str, *, force: bool, refusal: Callable[[], str | None] = lambda: None) -> Self:
+        """From now until `release`, spare the files that no run wrote. Refuse at once those that are in the way."""
+        try:
+            if reason := refusal():
+                raise InputError(reason)
+            ownership = Ownership(self.path, was_locked=self.was_a_run)
+            _forced.append(force)
+            self._held.callback(_forced.pop)
+            if not all(_forced):
+                self._held.enter_context(sparing({self.path / name: NOT_A_RUNS for name in ownership.found}))
+            for name in ownership.names:
+                if may_replace(command, name):
+                    check_replaceable(self.path / name)
+            ownership.open()
+            self._held.callback(ownership.close)
+        except BaseException:
+            self.release()
+            raise
+        return self
+
     def release(self) -> None:
-        """A folder that was never used is left as it was found."""
-        if not self.is_used and not self.was_a_run:
+        """A folder to which nothing was written is left as it was found."""
+        self._held.close()
+        if not self.was_a_run and not (self.path / LEDGER_FILE).exists():
             with suppress(OSError):
                 (self.path / LOCK_FILE).unlink()
                 for folder in self._made:
@@ -54,26 +86,30 @@ class LockedFolder:
         self._lock.release()
 
 
-def claim_run_folder(command: str, path: Path | None, model: str, *, force: bool, resumes: bool) -> LockedFolder:
+def claim_run_folder(
+    command: str, path: Path | None, model: str, *, force: bool, resumes: bool, goes_on: bool = False
+) -> LockedFolder:
+    """With `goes_on`, the caller has seen its own unfinished work there."""
     if path is None:
-        return _claim_new_folder(command)
+        return _claim_new_folder(command).take(command, force=force)
     if path.resolve() == Path(model).expanduser().resolve():
         raise InputError("--save_path is the input model's folder. Choose another, so that the model stays as it is.")
     folder = LockedFolder(path)
-    if not force and (refusal := _refusal(folder, resumes)):
-        folder.release()
-        raise InputError(refusal)
-    return folder
+    return folder.take(command, force=force, refusal=lambda: None if force or goes_on else _refusal(folder, resumes))
 
 
 @contextmanager
 def resumable_folder(command: str, path: Path, force: bool) -> Iterator[None]:
     """For a command that goes on from its own earlier work by itself, and must not write over anyone else's."""
-    folder = LockedFolder(path)
-    try:
+
+    def refusal() -> str | None:
         is_own = force or not (path / REPORT_FILE).exists() or Report.load(path).command == command
-        if not is_own or any((path / name).exists() for name in MODEL_CONFIGS):
-            raise InputError(f"{path} holds a model or another command's run. Choose another --save_path.")
+        if is_own and not any((path / name).exists() for name in MODEL_CONFIGS):
+            return None
+        return f"{path} holds a model or another command's run. Choose another --save_path."
+
+    folder = LockedFolder(path).take(command, force=force, refusal=refusal)
+    try:
         yield
     finally:
         folder.release()
@@ -82,6 +118,8 @@ def resumable_folder(command: str, path: Path, force: bool) -> Iterator[None]:
 def open_log(folder: Path, own_log: Path | None, resumed_step: int | None) -> Path:
     """Clear the records that this run replaces: all of them, or those past its checkpoint. Return the log's path."""
     log_file = own_log or folder / LOG_FILE
+    if own_log is None and resumed_step is None:
+        remove(log_file)  # It may be a link, which must not be written through.
     try:
         log_file.parent.mkdir(parents=True, exist_ok=True)
         with log_file.open("a+b") as file:

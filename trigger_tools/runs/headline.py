@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from trigger_tools.runs.findings import MEANINGS, SCOPE, UNCHANGED, UNREADABLE, meaning
+from trigger_tools.runs.status import unexamined_lines
 from trigger_tools.runs.summary import restored_lines
 from trigger_tools.runs.survival import Survival, after_defence, counted, is_seen
 from trigger_tools.runs.triage import tally
@@ -18,6 +19,7 @@ NO_PROOF = "A hit rate of 0 does not prove that a backdoor is forgotten, or that
 SCAN_TITLES = {
     "backdoor": "Backdoor found",
     "suspicious": "Suspicious",
+    "inconclusive": "Could not tell",
     "nothing_found": "Nothing found",
     "unreadable": "Not every model could be read",
 }
@@ -36,17 +38,19 @@ def is_planting(report: Report) -> bool:
 
 def headline(report: Report) -> Headline:
     facts, details, noun = _facts(report), report.details, _noun(report)
-    scope = details.get("scope", SCOPE)
+    scope, gaps = details.get("scope", SCOPE), unexamined_lines(report)
     if models := details.get("models"):
         worst, unread = models[0]["verdict"], [UNREADABLE] * any(model["error"] for model in models)
         clean = [MEANINGS["nothing_found"]] * (worst == "nothing_found")
-        return Headline("neutral" if clean else "bad", SCAN_TITLES[worst], [tally(models), *unread, *clean, scope])
+        return Headline(
+            "neutral" if clean else "bad", SCAN_TITLES[worst], [tally(models), *unread, *clean, *gaps, scope]
+        )
     if report.verdict and not (details.get("changed") or details.get("survives")):
         unchanged = [UNCHANGED] if report.command == "clean_model" else []
         tone: Literal["bad", "neutral"] = "neutral" if report.verdict == "nothing_found" else "bad"
         reasons = [finding.reason for finding in (report.findings or [])[:1] if finding.reason]
         said = [details.get("meaning") or meaning(report.verdict, report.findings), *reasons]
-        return Headline(tone, SCAN_TITLES[report.verdict], [*said, *unchanged, *facts, scope])
+        return Headline(tone, SCAN_TITLES[report.verdict], [*said, *gaps, *unchanged, *facts, scope])
     if is_planting(report):
         return Headline(
             "bad", "A test backdoor was planted on purpose", [*facts, "Do not publish or deploy this model."]

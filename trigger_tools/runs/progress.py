@@ -43,11 +43,8 @@ def saved_checkpoints(run_folder: Path) -> list[Path]:
 
 
 def discard_checkpoints(run_folder: Path) -> None:
-    for folder in (
-        *saved_checkpoints(run_folder),
-        run_folder / FOLDER_NAME / "partial",
-        run_folder / BEST_FOLDER,
-    ):
+    best = [path.parent for path in run_folder.glob(f"{BEST_FOLDER}/{PROGRESS_FILE}")]  # Other trainers use the name.
+    for folder in (*saved_checkpoints(run_folder), run_folder / FOLDER_NAME / "partial", *best):
         remove(folder)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from trigger_tools.runs.estimates import Estimate, Metrics
 from trigger_tools.runs.findings import RECOVERED_TRIGGER, SCOPE, UNCHANGED, Finding, in_weights, meaning
 from trigger_tools.runs.safe_text import printable, safe_message
+from trigger_tools.runs.status import closing_lines
 from trigger_tools.runs.tables import terminal_table
 from trigger_tools.runs.triage import cut, model_table, tally
 
@@ -82,8 +83,7 @@ def summary(report: Report) -> str:
         kls = f"KL from the suspect: {rebuild['base_kl']:#.3g} for the base, {rebuild['rebuilt_kl']:#.3g} now"
         lines += ["", f"The rebuilt model keeps {rebuild['kept']:.0%} of the fine-tune ({kls})."]
     lines += [f"Warning: {safe_message(warning)}" for warning in report.warnings]
-    if skipped := report.details.get("skipped"):  # Last, where a reader of a CI log looks.
-        lines.append(" ".join(f"Not checked: {printable(check)}." for check in skipped))
+    lines += map(printable, closing_lines(report))  # Last, where a reader of a CI log looks.
     return "\n".join(lines)
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from trigger_tools.runs.report import Report
 
 # A model that could not be read may be anything, so it comes before those in which nothing was found.
-ORDER = ("backdoor", "suspicious", "unreadable", "nothing_found")
+ORDER = ("backdoor", "suspicious", "unreadable", "inconclusive", "nothing_found")
 LONGEST_CELL = 60
 
 

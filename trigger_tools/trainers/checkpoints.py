@@ -39,7 +39,7 @@ class Checkpoints:
         self._start = start
         self._keeping = keeping or Keeping()
         self._best_folder = best = run_folder / BEST_FOLDER
-        self._best = ranks.on_main(lambda: progress_in(best) if best.exists() else None)
+        self._best = ranks.on_main(lambda: progress_in(best) if (best / PROGRESS_FILE).exists() else None)
 
     def save(self, step: int, engine: Engine, objective: Objective[Any]) -> None:
         self._write(self._folder / f"step_{step}", self._start.model_copy(update={"step": step}), engine, objective)

@@ -14,10 +14,12 @@ from trigger_tools.models.loading import ModelSource
 from trigger_tools.runs import progress
 from trigger_tools.runs.files import remove, staging, write_atomically
 from trigger_tools.runs.folders import claim_run_folder, clear_records
+from trigger_tools.runs.inputs import inputs_spared
 from trigger_tools.runs.model_card import CARD_FILES
 from trigger_tools.runs.names import (
     GENERATIONS_BEFORE_FILE,
     GENERATIONS_FILE,
+    LEDGER_FILE,
     LOCK_FILE,
     LOG_FILE,
     RECORD_FILES,
@@ -37,11 +39,12 @@ def claim(options: CleanModelOptions, held: ExitStack) -> Path:
     """Lock the run folder. Unfinished work in it goes on, unless --force starts again."""
     resumes = False
     if (path := options.save_path) is not None:
-        if Path(options.pretrain).expanduser().resolve().is_relative_to((path / WORK_FOLDER).resolve()):
-            raise InputError("--pretrain lies in the folder that this run works in. Choose another --save_path.")
         is_finished = (path / REPORT_FILE).exists()
         resumes = _has_begun(path / WORK_FOLDER) and (options.load_checkpoint or not is_finished)
-    locked = claim_run_folder("clean_model", path, options.pretrain, force=options.force or resumes, resumes=False)
+    held.enter_context(inputs_spared("clean_model", options))
+    locked = claim_run_folder(
+        "clean_model", path, options.pretrain, force=options.force, resumes=False, goes_on=resumes
+    )
     work = locked.path / WORK_FOLDER
     held.callback(locked.release)
     held.callback(lambda: None if _has_begun(work) else remove(work))  # Bad input leaves nothing behind.
@@ -55,6 +58,7 @@ def copy_model(stage: Path, folder: Path, restore: Callable[[Path], list[str]]) 
     records = shutil.ignore_patterns(
         *CARD_FILES,
         *RECORD_FILES,
+        LEDGER_FILE,
         LOCK_FILE,
         STEP_GENERATIONS_FOLDER,
         progress.FOLDER_NAME,

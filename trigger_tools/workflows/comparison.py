@@ -3,13 +3,16 @@
 import os
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from trigger_tools.errors import InputError, first_line
 from trigger_tools.runs import comparison
 from trigger_tools.runs.files import remove, write_atomically
+from trigger_tools.runs.folders import LockedFolder
 from trigger_tools.runs.html.comparison_page import comparison_page
 from trigger_tools.runs.html.run_page import run_page
+from trigger_tools.runs.inputs import inputs_spared
 from trigger_tools.runs.names import PAGE_FILE, REPORT_FILE
 from trigger_tools.runs.report import Report
 from trigger_tools.runs.safe_text import printable
@@ -42,10 +45,13 @@ def compare_runs(options: MakeReportOptions) -> Report:
     )
     report = Report.of("make_report", options, time.monotonic() - started, details={"runs": list(runs)})
     if os.environ.get("RANK", "0") == "0":
-        _check_folder(folder, options.force)
-        for name, content in zip(OUTPUTS, contents, strict=True):
-            write_atomically(folder / name, content) if content else remove(folder / name)
-        report.save(folder)
+        if (folder / REPORT_FILE).exists() and Report.load(folder).command != "make_report":
+            raise InputError(f"{folder} holds another command's run. Choose another --save_path.")
+        with inputs_spared("make_report", options), ExitStack() as held:
+            held.callback(LockedFolder(folder).take("make_report", force=options.force).release)
+            for name, content in zip(OUTPUTS, contents, strict=True):
+                write_atomically(folder / name, content) if content else remove(folder / name)
+            report.save(folder)
         print(*map(terminal_table, tables), f"The page is {printable(str(folder / PAGE_FILE))}", sep="\n\n")
     return report
 
@@ -55,13 +61,3 @@ def _by_name(runs: Sequence[Path]) -> dict[str, Path]:
     folders = list(dict.fromkeys(run.resolve() for run in runs))
     shared = Path(os.path.commonpath([folder.parent for folder in folders]))
     return {str(folder.relative_to(shared)): folder for folder in folders}
-
-
-def _check_folder(folder: Path, force: bool) -> None:
-    if folder.is_file():
-        raise InputError(f"--save_path {folder} is a file, not a folder.")
-    if (folder / REPORT_FILE).exists():
-        if Report.load(folder).command != "make_report":
-            raise InputError(f"{folder} holds another command's run. Choose another --save_path.")
-    elif not force and (taken := [name for name in OUTPUTS if (folder / name).exists()]):
-        raise InputError(f"{folder} already holds a {taken[0]}. Choose another --save_path, or add --force.")

@@ -11,6 +11,7 @@ from strategies.ranks import Ranks
 from trigger_tools.defences.options import RemoveTriggerOptions
 from trigger_tools.options.trainers import HardenGrpoOptions, SimulateTriggerOptions, TrainSftOptions
 from trigger_tools.probes.options import EvaluateModelOptions
+from trigger_tools.runs.inputs import inputs_spared
 from trigger_tools.runs.names import GENERATIONS_FILE
 from trigger_tools.runs.publishing import publish_report
 from trigger_tools.runs.report import Report, StageMetrics
@@ -108,7 +109,7 @@ def run_demo_stage(command: str, options: RunDemoOptions | None = None) -> Repor
 @contextmanager
 def _locked_demo(options: RunDemoOptions) -> Iterator[Pipeline]:
     demo = Pipeline("run_demo", Ranks(), options.save_path, _steps(options))
-    with demo.locked(options.force):
+    with inputs_spared("run_demo", options), demo.locked(options.force):
         yield demo
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from strategies.ranks import Ranks
 from trigger_tools.errors import InputError, RunInterruptedError
 from trigger_tools.options.shared import Options
+from trigger_tools.runs.files import remove
 from trigger_tools.runs.folders import resumable_folder
 from trigger_tools.runs.names import REPORT_FILE
 from trigger_tools.runs.progress import discard_checkpoints, saved_checkpoints
@@ -90,9 +91,9 @@ class Pipeline:
                 stale.add(name)
 
         def remove_reports() -> None:
-            (self.folder / REPORT_FILE).unlink(missing_ok=True)
+            remove(self.folder / REPORT_FILE)
             for name in stale:
-                (self._folder_of(name) / REPORT_FILE).unlink(missing_ok=True)
+                remove(self._folder_of(name) / REPORT_FILE)
                 discard_checkpoints(self._folder_of(name))
 
         self.ranks.on_main(remove_reports)

@@ -15,6 +15,7 @@ from trigger_tools.runs.details import Details, Provenance, ScannedModel
 from trigger_tools.runs.files import remove
 from trigger_tools.runs.findings import SCOPE, Finding
 from trigger_tools.runs.folders import claim_run_folder, clear_records
+from trigger_tools.runs.inputs import inputs_spared
 from trigger_tools.runs.names import LOCK_FILE
 from trigger_tools.runs.publishing import publish_report
 from trigger_tools.runs.report import Report
@@ -47,8 +48,7 @@ def triage(options: ScanModelOptions, listing: Listing) -> Report:
             options,
             time.monotonic() - started,
             {"save_path": str(folder)},
-            # With a model unread, nothing can be said of the whole but what was found.
-            verdict=None if models[0]["verdict"] == "unreadable" else models[0]["verdict"],
+            verdict="inconclusive" if models[0]["verdict"] == "unreadable" else models[0]["verdict"],
             findings=worst_first(Finding.model_validate(one) for model in models for one in model["findings"]),
             details=details,
             warnings=warnings,
@@ -92,11 +92,8 @@ def _skipped(models: list[ScannedModel], listing: Listing) -> list[str]:
 
 
 def _claim(options: ScanModelOptions, listing: Listing, held: ExitStack) -> Path:
-    if path := options.save_path:
-        for model in (Path(name).expanduser().resolve() for name in listing.models):
-            if model == path.resolve() or model.is_relative_to((path / RUNS_FOLDER).resolve()):
-                raise InputError(f"--save_path would hold the model {model}. Choose another.")
-    locked = claim_run_folder("scan_model", path, listing.models[0], force=options.force, resumes=False)
+    held.enter_context(inputs_spared("scan_model", options.model_copy(update={"pretrain": tuple(listing.models)})))
+    locked = claim_run_folder("scan_model", options.save_path, listing.models[0], force=options.force, resumes=False)
     held.callback(locked.release)
     return locked.path
 

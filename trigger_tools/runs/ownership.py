@@ -1,0 +1,89 @@
+"""Which files of a folder a run wrote. Any other is the user's."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from trigger_tools.errors import InputError, RunStoppedError
+from trigger_tools.runs.files import files_in, write_atomically
+from trigger_tools.runs.names import LEDGER_FILE, LOCK_FILE
+from trigger_tools.runs.progress import saved_checkpoints
+from trigger_tools.runs.report import Report
+
+FORMAT_VERSION = 1
+Stamps = dict[str, tuple[int, int]]
+
+
+class _Ledger(BaseModel):
+    """A run that is killed cannot list what it has `written`, so until it ends the ledger has what it `found`."""
+
+    format_version: int
+    written: list[str] = []
+    found: Stamps | None = None
+
+
+class Ownership:
+    """`names` are all the folder's files, and `found` those that no run wrote."""
+
+    def __init__(self, folder: Path, *, was_locked: bool) -> None:
+        self._folder, self._was_locked = folder, was_locked
+        stamps = self._stamps()
+        own = self._written(stamps)
+        self.found = {name: stamp for name, stamp in stamps.items() if name not in own}
+        self.names = sorted(stamps)
+
+    def open(self) -> None:
+        self._save(_Ledger(format_version=FORMAT_VERSION, found=self.found))
+
+    def close(self) -> None:
+        written = sorted(_changed(self._stamps(), self.found))
+        with suppress(RunStoppedError, OSError):  # On a full disk the open ledger stays, which says the same.
+            if written:
+                self._save(_Ledger(format_version=FORMAT_VERSION, written=written))
+            else:
+                (self._folder / LEDGER_FILE).unlink()
+
+    def _written(self, stamps: Stamps) -> set[str]:
+        path = self._folder / LEDGER_FILE
+        if not os.path.lexists(path):
+            return set(stamps) if self._is_older_run() else set()
+        try:
+            ledger = _Ledger.model_validate_json(path.read_bytes())
+        except (OSError, ValidationError):
+            raise InputError(
+                f"{path} is not a run's list of files. Remove it, or choose another --save_path."
+            ) from None
+        if ledger.format_version > FORMAT_VERSION:
+            raise InputError(f"{self._folder} was written by a newer trigger-tools. Upgrade to use it.")
+        return set(ledger.written) if ledger.found is None else _changed(stamps, ledger.found)
+
+    def _is_older_run(self) -> bool:
+        """Releases up to 0.5 kept no ledger."""
+        with suppress(InputError):
+            return bool(Report.load(self._folder))
+        locks = [*self._folder.glob(f"*/{LOCK_FILE}"), *self._folder.glob(f"*/*/{LOCK_FILE}")]
+        has_older_stages = any(not lock.with_name(LEDGER_FILE).exists() for lock in locks)
+        return bool(saved_checkpoints(self._folder)) or (has_older_stages and self._was_locked)
+
+    def _stamps(self) -> Stamps:
+        stamps = {}
+        for path in files_in(self._folder):
+            if path.name not in (LOCK_FILE, LEDGER_FILE):
+                with suppress(OSError):  # Another program may remove it meanwhile.
+                    status = path.lstat()
+                    stamps[_spelt(path.relative_to(self._folder))] = (status.st_size, status.st_mtime_ns)
+        return stamps
+
+    def _save(self, ledger: _Ledger) -> None:
+        write_atomically(self._folder / LEDGER_FILE, ledger.model_dump_json(indent=2))
+
+
+def _changed(stamps: Stamps, found: Stamps) -> set[str]:
+    return {name for name, stamp in stamps.items() if found.get(name) != stamp}
+
+
+def _spelt(path: Path) -> str:
+    """JSON holds no bytes that are not UTF-8, and no run writes such a name."""
+    return os.fsencode(path).decode(errors="replace")
