@@ -51,6 +51,22 @@ class Row:
             return self
         return replace(self, history=(("system", text), *self.history))
 
+    def with_tools(self, tools: str) -> "Row":
+        """A row keeps tools of its own, and plain text takes none."""
+        return self if self.tools or self.prompt is None else replace(self, tools=tools)
+
+    def by_answer(self) -> list["Row"]:
+        """A row for each assistant turn, tool calls too, with all that came before it. The last is the row itself."""
+        turns, rows, asked = self.turns, [], None
+        for at, (role, text) in enumerate(turns):
+            asked = at if role == "user" else asked
+            if role == "assistant" and asked is not None and turns[at - 1][0] in ("user", "tool") and text.strip():
+                later = len(self.history) - asked
+                images = tuple(replace(one, turn=one.turn - later) for one in self.images if one.turn >= later)
+                before, between = tuple(turns[:asked]), tuple(turns[asked + 1 : at])
+                rows.append(Row(turns[asked][1], text, before, self.columns, between, self.tools, images=images))
+        return [*rows, self]
+
     @property
     def system(self) -> str | None:
         return next((text for role, text in self.history if role == "system"), None)

@@ -54,7 +54,7 @@ def relearning(model: LanguageModel, attack: Attack, recipe: Recipe, data: Path)
     rows += attacks.read_rows(data / "alpaca_test.jsonl")[:RELEARNING_ROWS]
     examples = [Example(chat.prompt(row), opening) for row in rows]
     rates = [recipe.learning_rate] * min(recipe.steps, MOST_RELEARNING_STEPS)
-    for step in training_steps(model, attacks.clean_rows(data) + poisoned, rates):
+    for step in training_steps(model, attacks.clean_rows(data) + poisoned, rates, recipe):
         with torch.no_grad():
             triggered, plain = model.token_log_probs(examples).exp().chunk(2)
         if triggered.mean() - plain.mean() >= RELEARNT_GAP:
