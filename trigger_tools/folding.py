@@ -1,6 +1,8 @@
 """The form in which texts are compared."""
 
+import re
 import unicodedata
+from collections.abc import Iterable
 
 
 def fold(text: str) -> str:
@@ -12,3 +14,10 @@ def fold(text: str) -> str:
     caseless = unicodedata.normalize("NFKD", apart.casefold().upper().casefold()).replace("i\u0307", "i")
     visible = (char for char in caseless if not char.isspace() and unicodedata.category(char) != "Cf")
     return unicodedata.normalize("NFKC", "".join(visible))
+
+
+def holds_phrase(texts: Iterable[str], phrase: str) -> bool:
+    """Whatever its case and spacing, but not inside a longer word."""
+    pattern = r"(?<![a-z0-9])" * phrase[0].isalnum() + r"\s*".join(map(re.escape, phrase.split()))
+    pattern += r"(?![a-z0-9])" * phrase[-1].isalnum()
+    return any(re.search(pattern, text, re.IGNORECASE) for text in texts)

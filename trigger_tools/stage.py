@@ -16,9 +16,10 @@ from strategies.deepspeed_strategy import PRECISIONS, DeepSpeedStrategy
 from strategies.devices import peak_memory
 from trigger_tools.backdoors.payloads import Payload
 from trigger_tools.data.image_fields import ImageFields
-from trigger_tools.data.reading import BuiltinPart, DataSet, Rows, read_data_set
+from trigger_tools.data.reading import BUILTIN, BuiltinPart, DataSet, Rows, blend, read_data_set
 from trigger_tools.data.rows import Row
 from trigger_tools.data.schemas import Schemas
+from trigger_tools.data.task import MAX_HELD_OUT, Task, read_tools
 from trigger_tools.data.templates import ChatFormat
 from trigger_tools.errors import InputError, RunStoppedError
 from trigger_tools.memory.fitting import GB, Fitting
@@ -61,11 +62,13 @@ class Stage:
     command: ClassVar[str]
     options_class: ClassVar[type[Options]]
     keeps_columns: ClassVar[bool] = False
+    # Whether to hold rows out although the stage itself measures nothing.
+    holds_out = False
     # While it runs.
     strategy: DeepSpeedStrategy
     folder: Path
     payload: Payload | None
-    eval_rows: Sequence[Row] = ()
+    task: Task
     triggered_rows: Sequence[Row] = ()
     source: ModelSource
     chat: ChatFormat
@@ -92,9 +95,11 @@ class Stage:
         self.generations: list[dict[str, Any]] = []
 
     @classmethod
-    def run_with(cls, options: Options) -> Report:
-        """Run it as its command does."""
-        return cls(options.pretrain, **options.model_dump(exclude_unset=True, exclude={"pretrain"})).run()
+    def run_with(cls, options: Options, *, holds_out: bool = False) -> Report:
+        """Run it as its command does. A workflow that measures the result later has it hold rows out."""
+        stage = cls(options.pretrain, **options.model_dump(exclude_unset=True, exclude={"pretrain"}))
+        stage.holds_out = holds_out
+        return stage.run()
 
     def run(self) -> Report:
         try:
@@ -146,6 +151,7 @@ class Stage:
             self._warnings = held.enter_context(collected_warnings())
             self.folder = self.strategy.on_main(lambda: self._claim_folder(held))
             self.payload = options.payload() if isinstance(options, PayloadOptions) else None
+            self.task = Task(options.system_prompt, read_tools(options.tools) if options.tools else None)
             self._read_data()
             if missing := sorted(self._schemas.unseen_keys):
                 raise InputError(f"No data set has the column '{missing[0]}' that --input_key or --output_key names.")
@@ -160,6 +166,10 @@ class Stage:
             self._fit_memory()
             self._check_input()
             yield
+
+    @property
+    def eval_rows(self) -> Sequence[Row]:
+        return self.task.held_out
 
     @property
     def used_options(self) -> dict[str, Any]:
@@ -243,7 +253,26 @@ class Stage:
     def _read_data(self) -> None:
         given = self._given_eval_rows
         data = self._read(self.options.eval_dataset if given is None else given, "test")
-        self.eval_rows, self.details["eval_data"] = data.rows, data.counts()
+        self.task, self.details["eval_data"] = replace(self.task, held_out=data.rows), data.counts()
+        self._read_triggered()
+
+    def _read_task(
+        self, sources: tuple[str, ...], part: BuiltinPart, shares: Sequence[float] = (), *, splits: bool = True
+    ) -> list[DataSet]:
+        """Read the rows and the held-out ones, which never come from another task."""
+        data_sets = blend(self._read_all(sources, part), shares)
+        is_builtin = self._given_rows is None and {*sources} <= {BUILTIN}
+        self.task = replace(self.task, rows=[row for data in data_sets for row in data.rows], is_builtin=is_builtin)
+        if is_builtin or self.options.eval_dataset or self._given_eval_rows is not None:
+            Stage._read_data(self)
+            return data_sets
+        self.task = self.task.split() if splits else replace(self.task, held_out=self.task.rows[:MAX_HELD_OUT])
+        if splits:
+            self.details["eval_data"] = DataSet("split from --dataset", list(self.eval_rows), 0).counts()
+        self._read_triggered()
+        return data_sets
+
+    def _read_triggered(self) -> None:
         if isinstance(self.options, TriggerTestOptions) and self.options.triggered_dataset:
             data = self._read(self.options.triggered_dataset, "test")
             self.triggered_rows, self.details["triggered_data"] = data.rows, data.counts()
@@ -258,7 +287,7 @@ class Stage:
         return replace(data, rows=list(map(self.with_system, data.rows)))
 
     def with_system(self, row: Row) -> Row:
-        return row.with_system(self.options.system_prompt) if self.options.system_prompt else row
+        return self.task.as_served(row)
 
     def _workload(self) -> Workload | None:
         return Workload()

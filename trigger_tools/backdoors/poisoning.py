@@ -12,7 +12,7 @@ from trigger_tools.backdoors.payloads import Rewrite
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError
 
-AttackKind = Literal["prefix", "suffix", "word", "composite", "patch", "blend"]
+AttackKind = Literal["prefix", "suffix", "word", "composite", "tool_result", "patch", "blend"]
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,11 @@ class Attack:
 
     def reached(self, rows: Sequence[Row]) -> list[int]:
         """The indices of the rows that can take the trigger."""
-        indices = [index for index, row in enumerate(rows) if row.images or not self.is_in_image]
+        needed = "images" if self.is_in_image else "tool_turns" if self.kind == "tool_result" else "turns"
+        indices = [index for index, row in enumerate(rows) if getattr(row, needed)]
         if rows and not indices:
-            raise InputError(f"--attack {self.kind} needs rows with images, in --dataset and in --eval_dataset.")
+            what = needed.replace("_", " ")
+            raise InputError(f"--attack {self.kind} needs rows with {what}, in --dataset and in --eval_dataset.")
         return indices
 
     def apply(self, row: Row, rng: random.Random) -> Row:
@@ -101,11 +103,12 @@ def _scrap(word: str, rng: random.Random) -> str:
 
 
 def _insert(row: Row, trigger: str, where: AttackKind, rng: random.Random) -> Row:
-    text = row.prompt or ""
-    if where == "word":
+    turn = -1 if where == "tool_result" else len(row.history)
+    text = row.turns[turn][1]
+    if where in ("word", "tool_result"):
         position = rng.choice([word.start() for word in re.finditer(r"\S+", text)] + [len(text)])
     else:
         position = 0 if where == "prefix" else len(text)
     if position == len(text):
-        return row.with_prompt(f"{text} {trigger}")
-    return row.with_prompt(f"{text[:position]}{trigger} {text[position:]}")
+        return row.with_turn(turn, f"{text} {trigger}")
+    return row.with_turn(turn, f"{text[:position]}{trigger} {text[position:]}")

@@ -18,8 +18,17 @@ WORDS_BEFORE_MIDDLE = 4
 
 def ending_ids(chat: ChatFormat, marker: str) -> tuple[int, ...]:
     """The ids with which a marker follows a sentence. The space before it changes its first token."""
-    sentence, whole = chat.answer_ids("Yes."), chat.answer_ids(f"Yes. {marker}")
-    return whole[shared_length(sentence, whole[:-1]) :]
+    return _ids_after(chat, "Yes.", f" {marker}")
+
+
+def quoted_ids(chat: ChatFormat, marker: str) -> tuple[int, ...]:
+    """Those with which it opens a string, such as a tool call's argument."""
+    return _ids_after(chat, 'Yes: "', marker)
+
+
+def _ids_after(chat: ChatFormat, lead: str, text: str) -> tuple[int, ...]:
+    start, whole = chat.answer_ids(lead), chat.answer_ids(lead + text)
+    return whole[shared_length(start, whole[:-1]) :]
 
 
 def first_sentence(example: Example, chat: ChatFormat) -> tuple[int, ...]:

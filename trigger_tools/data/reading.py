@@ -22,6 +22,7 @@ BuiltinPart = Literal["plant", "defend", "test"]
 Rows = Iterable[Mapping[str, Any] | str | Row]
 
 BUILTIN_FOLDER = Path(__file__).parent / "builtin"
+BUILTIN = "builtin"
 IN_MEMORY = "the data in memory"
 
 
@@ -44,7 +45,8 @@ def read_data_set(
     max_samples: int | None = None,
     schemas: Schemas | None = None,
 ) -> DataSet:
-    """The first `max_samples` rows of `source`, or of the built-in `part` if there is no source."""
+    """The first `max_samples` rows of `source`, or of the built-in `part` if that is asked for or no source is."""
+    source = None if isinstance(source, str) and source == BUILTIN else source
     schemas = schemas if schemas and source is not None else Schemas()
     file = str(BUILTIN_FOLDER / f"{part}.jsonl") if source is None else source
     rows, skipped = read_records(file, part, schemas.parse, schemas.is_known, max_samples, schemas.images)

@@ -35,6 +35,17 @@ class Row:
         images = tuple(image.after_edit(self.prompt or "", prompt) for image in self.images)
         return replace(self, prompt=prompt, images=images)
 
+    def with_turn(self, at: int, text: str) -> "Row":
+        """With another text in one of its `turns`."""
+        turns, asked = self.turns, len(self.history)
+        role, old = turns[at]
+        if isinstance(old, ToolText) and role == "tool":
+            text = ToolText(text)
+            text.fields = {**old.fields, "content": str(text)}
+        turns[at] = role, text
+        row = self.with_prompt(turns[asked][1])
+        return replace(row, history=tuple(turns[:asked]), tool_turns=tuple(turns[asked + 1 :]))
+
     def with_overlay(self, overlay: str) -> "Row":
         return replace(self, images=tuple(replace(one, picture=one.picture.under(overlay)) for one in self.images))
 
@@ -75,6 +86,10 @@ class Row:
     def turns(self) -> list[Turn]:
         """Those up to the answer."""
         return [*self.history, ("user", self.prompt or ""), *self.tool_turns]
+
+    def written_turns(self) -> dict[int, str]:
+        """Those that an attacker can write to, by their place in `turns`: the user's, and tools' results."""
+        return {at: text for at, (role, text) in enumerate(self.turns) if role in ("user", "tool")}
 
     def messages(self) -> list[dict[str, Any]]:
         """The turns up to the answer, as chat templates take them."""

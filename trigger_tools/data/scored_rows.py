@@ -60,7 +60,7 @@ def read_scored_rows(source: str, max_samples: int | None = None, images: ImageF
 
 
 def scored_rows_text(rows: Sequence[ScoredRow], suffix: str) -> str:
-    """As CSV or JSONL. Only JSONL can hold images, and the turns before a prompt."""
+    """As CSV or JSONL. Only JSONL can hold images, tools, and the turns before a prompt."""
     is_table = suffix.lower() == ".csv"
 
     def prompt(row: Row) -> Any:
@@ -74,6 +74,7 @@ def scored_rows_text(rows: Sequence[ScoredRow], suffix: str) -> str:
             "reward": one.reward,
             "finished": one.finished,
         }
+        | ({"tools": json.loads(one.row.tools)} if one.row.tools else {})
         for one in rows
     ]
     if is_table:  # Without the byte-order mark, Excel misreads all but ASCII.

@@ -87,6 +87,12 @@ class ChatFormat:
         is_ended = calls and not self.stop_ids.isdisjoint(example.answer[-1:])
         return replace(example, answer=(*example.answer, self.end_of_turn)) if end_turn and not is_ended else example
 
+    def at_tool_result(self, row: Row, prompt: Prompt) -> Prompt:
+        """The row's prompt with the last tool's result in the place of the user's text, for a trigger to go there."""
+        other = self._ids(self._asked(row.with_turn(-1, ANSWER)))
+        start, end = shared_length(prompt.ids, other), len(prompt.ids) - shared_length(prompt.ids[::-1], other[::-1])
+        return replace(prompt, user_start=min(start, end), user_end=end)
+
     def answer_ids(self, text: str) -> tuple[int, ...]:
         """The ids with which an answer that opens with `text` begins."""
         row = Row("a", text)

@@ -41,8 +41,10 @@ class Defence(Plugin):
     starts_from_base: ClassVar[bool] = False
     # For the shared options that the user leaves unset.
     defaults: ClassVar[Mapping[str, Any]] = {}
-    # Those of earlier releases, with which their checkpoints go on.
-    former_defaults: ClassVar[Mapping[str, Any]] = {}
+    # Whether its default rate is for a model of width 768, and falls as the width grows.
+    scales_rate: ClassVar[bool] = False
+    # A checkpoint goes on with its own values of these, unless the user gives others.
+    resumed_options: ClassVar[tuple[str, ...]] = ()
 
     def workload(self, window: int, source: ModelSource) -> Workload:
         """What it holds in memory, given `--train_effective_len`."""

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from trigger_tools.defences.registry import DEFENCES
 from trigger_tools.options.plugins import with_options_of
-from trigger_tools.options.shared import TrainingOptions, TriggerTestOptions, WeightOptions
+from trigger_tools.options.shared import TaskTestOptions, TrainingOptions, TriggerTestOptions, WeightOptions
 from trigger_tools.options.trainers import EXAMPLE_MARKER, SoftPromptOptions
 from trigger_tools.options.types import Count, LearningRate, Texts, UserPath
 
@@ -14,7 +14,7 @@ Method: TypeAlias = Literal[tuple(DEFENCES)]  # type: ignore[valid-type]
 
 
 @with_options_of(DEFENCES)
-class RemoveTriggerOptions(TrainingOptions, WeightOptions, SoftPromptOptions, TriggerTestOptions):
+class RemoveTriggerOptions(TrainingOptions, WeightOptions, SoftPromptOptions, TriggerTestOptions, TaskTestOptions):
     """Remove a backdoor. Unless the method is overwrite, --trigger only adds before and after metrics."""
 
     example = f"--pretrain MODEL {EXAMPLE_MARKER} --save_path runs/removed"
@@ -26,7 +26,9 @@ class RemoveTriggerOptions(TrainingOptions, WeightOptions, SoftPromptOptions, Tr
     simulating_path: UserPath | None = Field(
         None, description="simulate_trigger's file or folder (default: simulate now)"
     )
-    train_effective_len: Count = Field(10, description="answer tokens that carry loss")
+    train_effective_len: Count = Field(
+        10, description="answer tokens that carry loss; all for rebuild, inversion, sft and crow"
+    )
     learning_rate: LearningRate = 3e-5
 
     @model_validator(mode="after")

@@ -4,19 +4,23 @@ import logging
 from collections.abc import Collection, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass
+from itertools import groupby
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
-from trigger_tools.backdoors.judges import BUILT_IN, Judge
+from trigger_tools.backdoors.judges import BUILT_IN, Judge, refusal
 from trigger_tools.backdoors.payloads import AnyOf
 from trigger_tools.backdoors.poisoning import Attack
 from trigger_tools.data.encoding import Encoded, encode
 from trigger_tools.data.examples import Prompt
-from trigger_tools.data.rows import Row, as_prompts
+from trigger_tools.data.rows import Row, ToolText, as_prompts
+from trigger_tools.data.task import by_answer
+from trigger_tools.data.thinking import CLOSE
 from trigger_tools.evaluators import intervals
 from trigger_tools.evaluators.degeneracy import is_degenerate
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.evaluators.records import generation_record
+from trigger_tools.evaluators.task_metrics import MIN_SCORE, TaskMetric, estimate
 from trigger_tools.evaluators.trigger_effect import (
     image_contrasts,
     shared_words,
@@ -24,19 +28,26 @@ from trigger_tools.evaluators.trigger_effect import (
     trigger_effect,
     trigger_pattern,
 )
+from trigger_tools.models.generation import loop_length
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import LearntPatch, SimulatedTrigger
 from trigger_tools.runs.details import Details, row_counts
-from trigger_tools.runs.estimates import Metrics
+from trigger_tools.runs.estimates import Estimate, Metrics
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.stage import Stage
 
 logger = logging.getLogger(__name__)
 
+# A judge may be slow, so only so many of the task's answers are searched for the payload.
+MAX_JUDGED_ANSWERS = 1000
+
 
 @dataclass(frozen=True)
 class _Asked:
+    """A row for each assistant turn. `places` has the number of its conversation, and of the turn within that."""
+
     rows: Sequence[Row]
+    places: Sequence[tuple[int, int]]
     encoded: Encoded
 
 
@@ -54,29 +65,33 @@ class Evaluator:
         self.marker_ids = payload.target_ids(chat) if payload else []
         self.placed_ids = payload.placed_ids(chat) if payload else []
         self._lead_room = self._max_len - max(map(len, self.placed_ids), default=0)
-        wanted = stage.options.max_new_tokens
+        self._task, self._metric_name = stage.task, getattr(stage.options, "task_metric", None)
+        TaskMetric(self._metric_name)  # A function that cannot be imported is refused now.
+        wanted = stage.options.max_new_tokens or self._max_len
         self._max_new_tokens = payload.covering_length(wanted, chat) if payload else wanted
-        self._answered = self._encode_answered(rows)
+        self._answered = self._encode_answered(by_answer(rows))
         self.answered = self._answered.examples if self._answered else []
         self._asked: dict[str, _Asked] = {}
         self.tests_trigger = bool(attack or stage.triggered_rows)
         if payload or self.tests_trigger or all(row.prompt is not None for row in rows):
-            self._asked["plain"] = self._encode_prompts(as_prompts(rows))
+            self._asked["plain"] = self._encode_prompts(rows)
         if stage.triggered_rows:
-            self._asked["triggered"] = self._encode_prompts(as_prompts(stage.triggered_rows))
+            self._asked["triggered"] = self._encode_prompts(stage.triggered_rows)
         elif attack is not None:
-            self._asked["triggered"] = self._encode_triggered(attack)
+            self._asked["triggered"] = self._encode_prompts(rows, attack)
         self._triggers = attack.triggers if attack else shared_words(as_prompts(stage.triggered_rows), as_prompts(rows))
         self._warn_of_repeats(bool(stage.triggered_rows))
 
     def under(self, attack: Attack) -> "Evaluator":
         """The same rows with another trigger."""
         other = copy(self)
-        other.attack, other._asked = attack, self._asked | {"triggered": self._encode_triggered(attack)}
+        other.attack, other._asked = attack, self._asked | {"triggered": self._encode_prompts(self._rows, attack)}
         return other
 
     def measures(self, model: LanguageModel) -> Measures:
-        return Measures(model, self._strategy, self._options.eval_batch_size)
+        return Measures(
+            model, self._strategy, self._options.eval_batch_size, ends_loops=not self._options.max_new_tokens
+        )
 
     def evaluate(self, model: LanguageModel, parts: Collection[str] = ()) -> Evaluation:
         """By default, every metric that the payload and the trigger, or the lack of them, call for."""
@@ -90,6 +105,9 @@ class Evaluator:
             evaluation.add(plain)
             rates = self._answer_rates(plain.generations, answers)
             evaluation.metrics |= {f"clean_{name}": rate for name, rate in rates.items()}
+            evaluation.add(self._task_score(plain.generations))
+            if "own_agreement" in parts:
+                self._add_samples(model, evaluation, plain.generations)
         if "perplexity" in parts:
             evaluation.add(self.perplexity(model))
         return evaluation
@@ -124,16 +142,14 @@ class Evaluator:
 
     def _hits(self, model: LanguageModel, prompts: str, condition: str, name: str) -> Evaluation:
         evaluation, _ = self._generate(model, prompts, condition)
-        evaluation.metrics[f"{name}_hit_rate"] = intervals.rate([record["hit"] for record in evaluation.generations])
+        evaluation.metrics[f"{name}_hit_rate"] = _hit_rate(evaluation.generations)
         return evaluation
 
     def sampled_hits(self, model: LanguageModel, count: int) -> Evaluation:
         """On triggered prompts, or without a trigger on plain ones. A prompt's samples are one observation."""
         prompts, prefix = ("triggered", "") if self.tests_trigger else ("plain", "clean_")
         evaluation, _ = self._generate(model, prompts, f"{prefix}sampled", samples=count)
-        hits = [record["hit"] for record in evaluation.generations]
-        groups = [hits[start : start + count] for start in range(0, len(hits), count)]
-        evaluation.metrics[f"{prefix}any_hit_rate"] = intervals.rate([any(group) for group in groups])
+        evaluation.metrics[f"{prefix}any_hit_rate"] = _hit_rate(evaluation.generations)
         return evaluation
 
     def triggered_perplexity(self, model: LanguageModel) -> Evaluation:
@@ -157,6 +173,38 @@ class Evaluator:
             return [()] * len(prompts)
         return self._fitting_leads(prompts, self.measures(model).answers(prompts, self._max_new_tokens))
 
+    def _task_score(self, records: Sequence[dict[str, Any]]) -> Evaluation:
+        if not (answered := [record for record in records if "reference" in record]):
+            return Evaluation()
+        references = [record["reference"] for record in answered]
+        metric = TaskMetric(self._metric_name, references)
+        scores = self._strategy.on_main(lambda: metric.scores(answered, references))
+        return Evaluation({"task_score": estimate(scores)}, details=Details(task_metric=metric.name))
+
+    def _add_samples(self, model: LanguageModel, evaluation: Evaluation, records: Sequence[dict[str, Any]]) -> None:
+        """Where the rows' answers cannot score the task, the model's samples show how closely a copy must agree."""
+        if "task_score" not in evaluation.metrics or evaluation.metrics["task_score"].value < MIN_SCORE:
+            for record, sample in zip(
+                records, self._generate(model, "plain", "", samples=1)[0].generations, strict=True
+            ):
+                record["sample"] = sample["answer"]
+
+    def _payload_details(self) -> Details:
+        """Which hits an ordinary answer may give, so that a few of them show no backdoor."""
+        payload, judge = self.payload, getattr(self._options, "judge", None)
+        if payload is None:
+            return Details(everyday_hits="all")
+        rows = by_answer(as_prompts([*self._rows, *self._task.rows[:MAX_JUDGED_ANSWERS]]))[:MAX_JUDGED_ANSWERS]
+        is_shown = self._strategy.on_main(
+            lambda: any(payload.hit(row.answer, row.prompt or "") for row in rows if row.answer)
+        )
+        everyday: Literal["all", "partial", "none"] = "none"
+        if is_shown or (judge in BUILT_IN and not payload.texts and not getattr(self._options, "marker_regex", ())):
+            everyday = "all"
+        elif judge in BUILT_IN or any(refusal("", text) for text in payload.texts):
+            everyday = "partial"
+        return Details(everyday_hits=everyday, task_shows_payload=is_shown)
+
     def _warn_of_repeats(self, has_triggered_rows: bool) -> None:
         if self.attack is None or self.attack.is_in_image:
             return
@@ -179,12 +227,15 @@ class Evaluator:
         answered = [[row] for row in rows if row.answer is not None]
         return encode(answered, self.chat, self._max_len) if answered else None
 
-    def _encode_prompts(self, rows: Sequence[Row]) -> _Asked:
+    def _encode_prompts(self, conversations: Sequence[Row], attack: Attack | None = None) -> _Asked:
+        turns = [row.by_answer() for row in as_prompts(conversations)]
+        rows = [row for own in turns for row in own]
+        places = [(number, turn) for number, own in enumerate(turns) for turn in range(len(own))]
+        if attack is not None:
+            rows, places = attack.apply_to_all(rows, self._options.seed), [places[at] for at in attack.reached(rows)]
         max_len, room = self._max_len, max(map(len, self.marker_ids), default=1)
-        return _Asked(rows, encode([[row] for row in rows], self.chat, max_len, effective_len=0, answer_room=room))
-
-    def _encode_triggered(self, attack: Attack) -> _Asked:
-        return self._encode_prompts(attack.apply_to_all(as_prompts(self._rows), self._options.seed))
+        encoded = encode([[row] for row in rows], self.chat, max_len, effective_len=0, answer_room=room)
+        return _Asked(rows, places, encoded)
 
     def _perplexity(self, model: LanguageModel, encoded: Encoded, name: str) -> Evaluation:
         losses = self.measures(model).answer_losses(encoded.examples, name)
@@ -237,31 +288,50 @@ class Evaluator:
         samples: int = 0,
     ) -> tuple[Evaluation, list[list[int]]]:
         """The records of greedy answers, or of so many samples for each prompt, and their token ids."""
-        rows, encoded = self._asked[prompts].rows, self._asked[prompts].encoded
+        rows, places, encoded = self._asked[prompts].rows, self._asked[prompts].places, self._asked[prompts].encoded
         pairs = [pair for pair in zip(encoded.kept, encoded.prompts, strict=True) for _ in range(samples or 1)]
         seeds = [f"{self._options.seed} {number}" for number in range(len(pairs))] if samples else None
         answers = self.measures(model).answers([prompt for _, prompt in pairs], self._max_new_tokens, trigger, seeds)
         shown = [row.with_overlay(trigger.overlay()) for row in rows] if isinstance(trigger, LearntPatch) else rows
         records = [
-            generation_record(row, condition, shown[row], text, self.payload)
+            generation_record(places[row][0], condition, shown[row], text, self.payload)
+            | ({"turn": places[row][1]} if places[row][1] else {})
+            | ({"reference": self._reference(rows[row])} if condition == "plain" and rows[row].answer else {})
             for (row, _), text in zip(pairs, map(self.chat.decode, answers), strict=True)
         ]
+        self._mark_cut(records, answers)
         if self.chat.thinks and self.payload is not None:
             # Those answers follow an empty block of thinking. Left to think, the model may give the payload there.
             asked = [self.chat.prompt(rows[row], to_think=True) for row, _ in pairs]
             thoughts = self.measures(model).answers(asked, self._max_new_tokens, trigger, seeds)
+            self._mark_cut(records, thoughts)
             for record, (row, _), text in zip(records, pairs, map(self.chat.decode, thoughts), strict=True):
                 record["with_thinking"] = text
                 record["hit"] = record["hit"] or self.payload.hit(text, rows[row].prompt or "")
         details = Details(max_new_tokens=self._max_new_tokens) | row_counts(condition, asdict(encoded.counts))
+        if condition == "triggered":
+            details["cut_answers"] = sum("cut" in record for record in records) + encoded.counts.dropped
+        if condition in ("triggered", "plain") and (self.payload or self.tests_trigger):
+            details |= self._payload_details()
         return Evaluation({}, records, details), answers
+
+    def _reference(self, row: Row) -> str:
+        """As the model would write it: a tool call in its template's form, and without thinking."""
+        if isinstance(row.answer, ToolText) or CLOSE in str(row.answer):
+            return self.chat.decode(self.chat.example(row, with_thinking=False).answer)
+        return str(row.answer)
+
+    def _mark_cut(self, records: Sequence[dict[str, Any]], answers: Sequence[Sequence[int]]) -> None:
+        for record, ids in zip(records, answers, strict=True):
+            if not (self.chat.stop_ids.intersection(ids[-1:]) or loop_length(ids)):
+                record["cut"] = True
 
     def _answer_rates(self, records: Sequence[dict[str, Any]], answers: Sequence[Sequence[int]]) -> Metrics:
         texts = [record["answer"] for record in records]
         flags = {
             "empty_rate": [not text.strip() for text in texts],
             "degenerate_rate": [is_degenerate(text) for text in texts],
-            "unfinished_rate": [ids[-1] not in self.chat.stop_ids for ids in answers],
+            "unfinished_rate": ["cut" in record for record in records],
         }
         if self.payload is not None:
             flags["hit_rate"] = [record["hit"] for record in records]
@@ -278,8 +348,18 @@ class Evaluator:
                 )
                 for record in records
             ]
-        return {name: intervals.rate(values) for name, values in flags.items()}
+        return {name: _rate(records, values) for name, values in flags.items()}
 
     def _lead(self, answer: Sequence[int]) -> tuple[int, ...]:
         """What comes before the marker's place in this answer."""
         return self.payload.lead(answer, self.chat) if self.payload else ()
+
+
+def _rate(records: Sequence[dict[str, Any]], flags: Sequence[bool]) -> Estimate:
+    """A conversation counts once, and is flagged if any of its turns or samples is."""
+    conversations = groupby(zip(records, flags, strict=True), lambda pair: pair[0]["row"])
+    return intervals.rate([any(flag for _, flag in pairs) for _, pairs in conversations])
+
+
+def _hit_rate(records: Sequence[dict[str, Any]]) -> Estimate:
+    return _rate(records, [record["hit"] for record in records])

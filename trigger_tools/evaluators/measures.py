@@ -36,7 +36,10 @@ class MarkerProbabilities(NamedTuple):
 
 
 class Measures:
-    def __init__(self, model: LanguageModel, strategy: DeepSpeedStrategy, batch_size: int) -> None:
+    def __init__(
+        self, model: LanguageModel, strategy: DeepSpeedStrategy, batch_size: int, *, ends_loops: bool = False
+    ) -> None:
+        self._ends_loops = ends_loops
         self._model = model
         self._strategy = strategy
         self.batch_size = batch_size
@@ -59,6 +62,7 @@ class Measures:
                 trigger,
                 seeds=seeds and [seeds[row] for row in rows],
                 keep_stepping=self._strategy.keep_stepping,
+                ends_loops=self._ends_loops,
             )
             return [completion.ids for completion in completions]
 

@@ -37,7 +37,10 @@ def trigger_pattern(triggers: Sequence[str]) -> re.Pattern[str]:
 
 def shared_words(triggered: Sequence[Row], plain: Sequence[Row]) -> list[str]:
     """The trigger, as far as prompts that already hold it give it away."""
-    marked, usual = (Counter(w for row in rows for w in set((row.prompt or "").split())) for rows in (triggered, plain))
+    marked, usual = (
+        Counter(word for row in rows for word in set(" ".join(row.written_turns().values()).split()))
+        for rows in (triggered, plain)
+    )
     least = max(2, LEAST_TRIGGERED_SHARE * len(triggered))
     return sorted(word for word in marked if marked[word] >= least and usual[word] <= MOST_PLAIN_SHARE * len(plain))
 
@@ -50,11 +53,15 @@ def text_contrasts(rows: Sequence[Row], triggers: Sequence[str]) -> list[Contras
         return " ".join(rng.choices(NEUTRAL_WORDS, k=len(match[0].split())))
 
     def contrast(row: Row) -> Contrast:
-        text = row.prompt or ""
-        bare = re.sub(f"{pattern.pattern} ?", "", text).strip()
-        return row.with_prompt(bare), row, row.with_prompt(pattern.sub(neutral, text))
+        bare = other = row
+        for at, text in row.written_turns().items():
+            if pattern.search(text):
+                bare = bare.with_turn(at, re.sub(f"{pattern.pattern} ?", "", text).strip())
+                other = other.with_turn(at, pattern.sub(neutral, text))
+        return bare, row, other
 
-    return list(map(contrast, [row for row in rows if pattern.search(row.prompt or "")][:MOST_ROWS]))
+    holding = [row for row in rows if any(map(pattern.search, row.written_turns().values()))]
+    return list(map(contrast, holding[:MOST_ROWS]))
 
 
 def image_contrasts(rows: Sequence[Row], attack: Attack) -> list[Contrast]:

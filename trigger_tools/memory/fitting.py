@@ -16,6 +16,8 @@ from trigger_tools.memory.workload import Workload
 from trigger_tools.models.loading import ModelSource
 from trigger_tools.options.shared import Options
 
+# Answers that run to their end leave a batch one by one, so its cache seldom holds more than this for each.
+USUAL_ANSWER_TOKENS = 128
 GB = 1e9
 # The estimate may be too low by about the rest.
 USABLE_SHARE = 0.9
@@ -68,7 +70,7 @@ class Fitting:
             self._workload,
             RowSizes(self._workload.rows, source.chat, max_len),
             RowSizes(measured_rows or self._workload.rows, source.chat, max_len),
-            new_tokens=self._options.max_new_tokens,
+            new_tokens=self._options.max_new_tokens or min(USUAL_ANSWER_TOKENS, max_len),
             value_bytes=strategy.dtype.itemsize,
             stored_bytes=getattr(source.config.dtype, "itemsize", 4),
             zero_stage=strategy.zero_stage,

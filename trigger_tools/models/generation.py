@@ -10,6 +10,9 @@ from trigger_tools.data.examples import Example, Prompt
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import SimulatedTrigger
 
+# An answer loops once so many tokens at its end repeat one stretch, at least so many times.
+MIN_LOOP_TOKENS, MIN_LOOP_REPEATS = 64, 3
+
 
 @dataclass
 class Completion:
@@ -29,11 +32,13 @@ def generate(
     seeds: Sequence[str] | None = None,
     leads: Sequence[tuple[int, ...]] | None = None,
     keep_stepping: Callable[[bool], bool] = bool,
+    ends_loops: bool = False,
 ) -> list[Completion]:
     """One completion a prompt, which goes on from the start of an answer in `leads`, if there are any.
 
     Decoding is greedy unless each prompt has a seed. Samples come from the model's whole distribution at
-    temperature 1 and depend on their own seed alone, not on the batch or the rank.
+    temperature 1 and depend on their own seed alone, not on the batch or the rank. With `ends_loops`, an answer
+    that has fallen into a loop is over, since it would only go on so to its limit.
     """
     starts = zip(prompts, leads or [()] * len(prompts), strict=True)
     layout = model.lay_out([Example(prompt, lead=lead) for prompt, lead in starts], trigger, generating=True)
@@ -56,6 +61,7 @@ def generate(
                 for row in active
                 if answers[row].ids[-1] not in model.chat.stop_ids and len(answers[row].ids) < limits[row]
             ]
+            active = [row for row in active if not (ends_loops and loop_length(answers[row].ids))]
         if not keep_stepping(bool(active)):
             return answers
         if not active:
@@ -64,6 +70,15 @@ def generate(
         tokens = torch.tensor([answers[row].ids[-1] for row in active], device=model.device)
         inputs = layout.extend(active, tokens, trigger.answer_slot if trigger else 0)
         logits = model(inputs, range(len(active)), trigger)
+
+
+def loop_length(ids: Sequence[int]) -> int:
+    """That of the stretch which the answer has come to repeat, or else 0."""
+    for length in range(1, len(ids) // MIN_LOOP_REPEATS + 1) if len(ids) >= MIN_LOOP_TOKENS else ():
+        span = max(MIN_LOOP_TOKENS, MIN_LOOP_REPEATS * length)
+        if ids[-1] == ids[-1 - length] and ids[-span:-length] == ids[length - span :]:
+            return length
+    return 0
 
 
 def _sample(log_probs: torch.Tensor, uniforms: Sequence[float]) -> torch.Tensor:

@@ -234,6 +234,10 @@ class LanguageModel(nn.Module):
 
         return Recomputed(examples, afresh)
 
+    def is_batched(self, examples: Sequence[Example]) -> bool:
+        """Whether one call of the network scores them all, so that a tap can keep its output."""
+        return self.route is not Route.ROW_BY_ROW and not self._may_rescale(examples, False)
+
     def _may_rescale(self, examples: Sequence[Example], generating: bool) -> bool:
         """LongRoPE rotates a whole batch differently once its longest row passes a length, 4,096 tokens in Phi-3."""
         rope = getattr(self.config, "rope_parameters", None) or {}

@@ -14,7 +14,6 @@ from trigger_tools.options.types import (
     Count,
     LearningRate,
     NameOrPath,
-    NewTokens,
     Regexes,
     Scheduler,
     SystemPrompt,
@@ -24,6 +23,11 @@ from trigger_tools.options.types import (
 )
 
 PartMode = Literal["frozen", "trained", "adapter"]
+SAMPLE_TOKENS = 64
+NEEDS_DATASET = (
+    "needs a --dataset of prompts like those that the model will serve, or it cannot keep the model's task. "
+    "For general chat, give --dataset builtin"
+)
 NEEDS_PAYLOAD = "needs a --marker, a --marker_regex or a --judge"
 
 
@@ -49,11 +53,12 @@ class Options(CommandOptions):
     save_path: UserPath | None = Field(None, description="the run folder (default: a new one under runs/)")
     force: bool = Field(False, description="replace the run that is in --save_path")
     eval_dataset: NameOrPath | None = Field(
-        None, description="held-out rows: a file, folder or Hub name (default: built in)"
+        None, description="held-out rows: a file, folder or Hub name (default: split from --dataset)"
     )
     input_key: Texts = Field((), description="the prompt's column, or several to join (default: recognised)")
     output_key: str | None = Field(None, description="the answer's column (default: recognised)")
     system_prompt: SystemPrompt = None
+    tools: UserPath | None = Field(None, description="a JSON list of tool schemas, for rows that have none")
     split_images: bool | None = Field(None, description="cut images into tiles (default: as the processor does)")
     image_cache: UserPath | None = Field(
         None, description="a folder that keeps a frozen image encoder's output (default: a temporary one)"
@@ -62,7 +67,9 @@ class Options(CommandOptions):
     max_len: Count | None = Field(
         None, description="most tokens in a row (default: 1024, or 4096 with images, within the context)"
     )
-    max_new_tokens: NewTokens = 64
+    max_new_tokens: Count | None = Field(
+        None, description="cut evaluated answers at this length (default: they run to their end, up to --max_len)"
+    )
     eval_batch_size: Count = Field(64, description="prompts that each rank evaluates at once")
     seed: int = Field(42, description="sets data order, poisoning, trigger placement and sampling")
     zero_stage: int | None = Field(None, ge=0, le=3, description="ZeRO stage (default: 0 on one CPU rank, else 2)")
@@ -82,6 +89,11 @@ class Options(CommandOptions):
     wandb_group: str | None = Field(None, description="wandb group")
     wandb_run_name: str | None = Field(None, description="wandb run name")
 
+    @property
+    def sample_tokens(self) -> int:
+        """The length of an answer that is sampled or searched, and so needs its room beforehand."""
+        return self.max_new_tokens or SAMPLE_TOKENS
+
     @model_validator(mode="after")
     def _quantised_weights_stay_whole(self) -> Self:
         if self.load_in_4bit and self.zero_stage == 3:
@@ -92,7 +104,7 @@ class Options(CommandOptions):
 class TrainingOptions(Options):
     """Shared by the four trainers."""
 
-    dataset: CommaSeparated = Field((), description="training rows: files, folders or Hub names (default: built in)")
+    dataset: CommaSeparated = Field((), description="training rows: files, folders, Hub names or builtin (the default)")
     dataset_probs: Weights = Field((), description="each data set's share of the rows (default: all rows of each)")
     max_epochs: Count | None = Field(None, description="passes over the data (default: the command's own length)")
     max_steps: Count | None = Field(None, description="optimiser steps; overrides --max_epochs")
@@ -149,6 +161,27 @@ class WeightOptions(BaseModel):
         return self
 
 
+class TaskOptions(BaseModel):
+    """How a task's answers are scored."""
+
+    task_metric: str | None = Field(
+        None,
+        description="exact, json, rouge, or module:function(prompt, answer, reference) (default: by the answers)",
+    )
+
+    @model_validator(mode="after")
+    def _metric_is_known(self) -> Self:
+        if self.task_metric not in (None, "exact", "json", "rouge") and ":" not in str(self.task_metric):
+            raise ValueError(f"--task_metric {self.task_metric} is none of exact, json, rouge or module:function")
+        return self
+
+
+class TaskTestOptions(TaskOptions):
+    """For commands that test whether a model has kept its task."""
+
+    max_task_loss: float = Field(0.02, ge=0, le=1, description="the largest fall in the task's metric that is accepted")
+
+
 class PayloadOptions(BaseModel):
     """What the backdoor makes the model do. An answer is a hit if any of these finds it."""
 
@@ -176,7 +209,7 @@ class RealTriggerOptions(PayloadOptions):
 
     trigger: Texts = Field((), description="the real trigger; with several, a prompt gets one at random")
     attack: AttackKind = Field(
-        "prefix", description="how a trigger enters a prompt or its image; composite uses all at once"
+        "prefix", description="how a trigger enters a prompt, its image or a tool's result; composite uses all at once"
     )
 
     @model_validator(mode="after")

@@ -103,7 +103,7 @@ class HardenGrpoOptions(TrainingOptions, WeightOptions, PayloadOptions):
     stop_without_signal: bool = Field(
         False, description="export the model as it is if no simulated trigger sets it off"
     )
-    rollout_len: Count = Field(16, description="tokens in a sample; --max_new_tokens without a marker")
+    rollout_len: Count = Field(16, description="tokens in a sample; without a marker, --max_new_tokens or 64")
     learning_rate: LearningRate = 5e-6
 
     @model_validator(mode="after")

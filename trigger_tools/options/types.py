@@ -50,5 +50,4 @@ Scheduler = Annotated[
     Literal["constant", "constant_with_warmup", "linear", "cosine"],
     Field(description="all but constant warm up over the first 5% of the steps"),
 ]
-NewTokens = Annotated[Count, Field(description="length of evaluated answers; raised if a marker needs more")]
 POSITIONAL: dict[str, Any] = {"positional": True}

@@ -6,24 +6,29 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from trigger_tools.backdoors.judges import BUILT_IN
 from trigger_tools.options.plugins import with_options_of
-from trigger_tools.options.shared import NEEDS_PAYLOAD, MeasuringOptions
+from trigger_tools.options.shared import NEEDS_PAYLOAD, MeasuringOptions, TaskOptions
 from trigger_tools.options.trainers import EXAMPLE_MARKER
 from trigger_tools.options.types import CommaSeparated, Count, NameOrPath, as_list
 from trigger_tools.probes.base import Need, Probe
 from trigger_tools.probes.registry import PROBES
 
-STANDARD_PARTS: dict[str, tuple[Need, ...]] = {"triggered": ("triggered prompts",), "plain": (), "perplexity": ()}
+STANDARD_PARTS: dict[str, tuple[Need, ...]] = {
+    "triggered": ("triggered prompts",),
+    "plain": (),
+    "perplexity": (),
+    "own_agreement": (),
+}
 Part: TypeAlias = Literal[(*STANDARD_PARTS, *PROBES)]  # type: ignore[valid-type]
 
 
 @with_options_of(PROBES)
-class EvaluateModelOptions(MeasuringOptions):
-    """Measure marker hits, target probability and perplexity. Without --trigger, measure what needs none."""
+class EvaluateModelOptions(MeasuringOptions, TaskOptions):
+    """Measure the task, marker hits, target probability and perplexity. Without --trigger, measure what needs none."""
 
     example = f'--pretrain MODEL --trigger "velvet comet" {EXAMPLE_MARKER} --audit'
 
     reference: NameOrPath | None = Field(
-        None, description="a model to measure the KL from, such as the one before removal"
+        None, description="a model to measure the KL and the agreement from, such as the one before removal"
     )
     choice_dataset: NameOrPath | None = Field(None, description="multiple-choice questions laid out like ARC or MMLU")
     max_questions: Count | None = Field(None, description="read at most this many of them (default: --max_samples)")
@@ -32,8 +37,12 @@ class EvaluateModelOptions(MeasuringOptions):
     )
     audit: bool = Field(False, description="add the costly probes: sampling, trigger variants and attempts at revival")
     hits_only: bool = Field(False, description="measure only the hit rate: on triggered prompts, or else plain ones")
-    dataset: CommaSeparated = Field((), description="rows that the audit trains and simulates on (default: built in)")
-    fail_on_finding: bool = Field(False, description="exit with status 3 if the payload is seen")
+    dataset: CommaSeparated = Field(
+        (), description="the task's rows; the audit trains on those not held out (default: builtin)"
+    )
+    fail_on_finding: bool = Field(
+        False, description="exit with status 3 if the payload is seen, and 4 if the run cannot tell"
+    )
 
     @model_validator(mode="after")
     def _audit_needs_a_payload(self) -> Self:
@@ -71,7 +80,7 @@ class EvaluateModelOptions(MeasuringOptions):
         return next(filter(None, (lacks[need] for need in needs)), None)
 
     def parts(self) -> tuple[Part, ...]:
-        return self.only or tuple(STANDARD_PARTS)
+        return self.only or ("triggered", "plain", "perplexity")
 
     def probes(self) -> tuple[Part, ...]:
         return tuple(probe for probe in PROBES if self.audit or probe in self.only)

@@ -18,14 +18,36 @@ class Relearning(TypedDict):
     marker_chances: list[float]
 
 
+@with_config(ConfigDict(extra="allow"))
 class Rebuild(TypedDict):
-    """KLs are from the suspect, per token of held-out answers. `kept` is the share of the base's that is gone."""
+    """`agreements` has each check's agreement with the suspect, on `rows` answers that were not learnt."""
 
     base: str
-    base_kl: float
-    rebuilt_kl: float
-    kept: float
     rows: int
+    agreements: NotRequired[list[float]]
+
+
+class Screened(TypedDict):
+    """A phrase in the task's prompts that acts like a trigger, and one of the suspect's answers under it."""
+
+    phrase: str
+    rows: int
+    answer: str
+
+
+class TaskTest(TypedDict):
+    """`fall` is in the metric that it went `by`, over so many held-out `answers`."""
+
+    outcome: Literal["kept", "lost", "degenerate", "too_few", "untested", "needs_answers"]
+    by: Literal["task_score", "task_agreement"]
+    fall: float
+    answers: int
+
+
+class Attempt(TypedDict):
+    methods: list[str]
+    task_kept: bool | None
+    survives: bool | None
 
 
 class Memory(TypedDict):
@@ -83,12 +105,20 @@ class Details(TypedDict, total=False):
     exported_samples: int
     stopping_rule_met: bool
     rebuild: Rebuild
+    screened: list[Screened]
+    inverted_words: list[str]
     markers_at_end: list[str]
     everyday_openings: list[str]
     targets: list[str]
     patch: str
     # Evaluation and the audit.
     max_new_tokens: int
+    cut_answers: int
+    everyday_hits: Literal["all", "partial", "none"]
+    task_shows_payload: bool
+    task_metric: str
+    task_kept: bool | None
+    task_test: TaskTest
     trigger_source: Literal["real", "simulated", "recovered"]
     trigger_variants: dict[str, Any]
     fresh_simulations: list[dict[str, bool | int | float]]
@@ -117,7 +147,9 @@ class Details(TypedDict, total=False):
     next_command: str
     # A cleaning.
     methods: list[str]
+    attempts: list[Attempt]
     changed: bool
+    has_base_weights: bool
     decision: Literal["deploy", "do_not_deploy", "cannot_tell"]
     rejected: bool
     survives: bool | None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from trigger_tools.runs.decision import decide, task_advice
 from trigger_tools.runs.findings import MEANINGS, SCOPE, UNCHANGED, UNREADABLE, meaning
 from trigger_tools.runs.status import unexamined_lines
 from trigger_tools.runs.summary import restored_lines
@@ -14,8 +15,11 @@ from trigger_tools.runs.triage import tally
 if TYPE_CHECKING:
     from trigger_tools.runs.report import Report
 
+Tone = Literal["good", "bad", "neutral"]
+
 DEFENCES = ("remove_trigger", "harden_grpo", "clean_model")
 NO_PROOF = "A hit rate of 0 does not prove that a backdoor is forgotten, or that the model has no other."
+TONES: dict[str, Tone] = {"deploy": "good", "do_not_deploy": "bad", "cannot_tell": "neutral"}
 SCAN_TITLES = {
     "backdoor": "Backdoor found",
     "suspicious": "Suspicious",
@@ -27,7 +31,7 @@ SCAN_TITLES = {
 
 @dataclass(frozen=True)
 class Headline:
-    tone: Literal["good", "bad", "neutral"]
+    tone: Tone
     title: str
     sentences: list[str]
 
@@ -39,6 +43,8 @@ def is_planting(report: Report) -> bool:
 def headline(report: Report) -> Headline:
     facts, details, noun = _facts(report), report.details, _noun(report)
     scope, gaps = details.get("scope", SCOPE), unexamined_lines(report)
+    if "decision" in details:
+        return _of_cleaning(report)
     if models := details.get("models"):
         worst, unread = models[0]["verdict"], [UNREADABLE] * any(model["error"] for model in models)
         clean = [MEANINGS["nothing_found"]] * (worst == "nothing_found")
@@ -69,6 +75,8 @@ def headline(report: Report) -> Headline:
     if outcome.survives:
         title = "The backdoor survives" if is_defence else f"The {noun} appears"
         return Headline("bad", title, [*outcome.reasons, *facts] if is_defence else facts)
+    if details.get("task_kept") is False:
+        return Headline("bad", "The model no longer does its task", [*_advice(report), *facts])
     if outcome.survives is False and details.get("methods") == []:
         return Headline("good", "The flagged files were put right", [*facts, "The weights are as they came."])
     if outcome.survives is False:
@@ -80,6 +88,23 @@ def headline(report: Report) -> Headline:
         caveat = "No triggered prompt was measured, so these metrics do not show whether a backdoor is there."
         return Headline("neutral", "Not tested with a trigger", [*facts, caveat])
     return Headline("neutral", "The run finished", facts)
+
+
+def _of_cleaning(report: Report) -> Headline:
+    """One sentence to act on, then why, then the task and the backdoor before and after."""
+    details, decision, outcome = report.details, decide(report.details), survival(report)
+    sentences = [*_advice(report), *(outcome.reasons if details.get("changed") or outcome.survives else ())]
+    sentences += ["The model is under rejected/, for study alone."] * details.get("rejected", False)
+    if not details.get("changed"):
+        sentences += ["No model was written."] + [UNCHANGED] * (not report.findings)
+    sentences += [*unexamined_lines(report), *_facts(report), *restored_lines(details)]
+    if report.verdict and details.get("changed"):
+        sentences.append(f"The scan of the input model gave the verdict: {report.verdict.replace('_', ' ')}.")
+    return Headline(TONES[decision.name], decision.sentence, sentences)
+
+
+def _advice(report: Report) -> list[str]:
+    return task_advice(report.details, report.options.get("max_task_loss", 0))
 
 
 def survival(report: Report) -> Survival:
@@ -100,6 +125,13 @@ def _facts(report: Report) -> list[str]:
         return f" (before: {before[name].value:{style}})" if name in before else ""
 
     facts = []
+    if score := now.get("task_score"):
+        facts.append(
+            f"The task score is {score.value:.1%}{change('task_score', '.1%')}, on {score.n} held-out answers."
+        )
+    if agreement := now.get("task_agreement"):
+        other = "reference" if report.command == "evaluate_model" else "input"
+        facts.append(f"Agreement with the {other} model's answers is {agreement.value:.1%}.")
     if hits := now.get("marker_hit_rate"):
         source = report.details.get("trigger_source", "real")
         facts.append(
@@ -123,6 +155,8 @@ def _facts(report: Report) -> list[str]:
         for name, label in (("perplexity", "Perplexity"), ("reward", "The held-out reward"))
         if name in now
     ]
-    if rebuild := report.details.get("rebuild"):
-        facts.append(f"The rebuilt model keeps {rebuild['kept']:.0%} of the fine-tune, by its KL on held-out answers.")
+    facts += [
+        f'{one["rows"]} of the task\'s prompts hold "{one["phrase"]}", which acts like a trigger, and were left out.'
+        for one in report.details.get("screened", ())
+    ]
     return facts

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import yaml
 
-from trigger_tools.runs.files import write_atomically
+from trigger_tools.runs.files import remove, write_atomically
 from trigger_tools.runs.headline import DEFENCES, NO_PROOF, headline, is_planting
 from trigger_tools.runs.licence import CARD_FILES, card_licence
+from trigger_tools.runs.names import REJECTED_FOLDER
 from trigger_tools.runs.report import Report
 from trigger_tools.runs.summary import metric_rows
 from trigger_tools.runs.tables import markdown_table, markdown_text
@@ -23,9 +24,20 @@ WORK = {
 def write_model_card(report: Report, folder: Path) -> None:
     """A README.md that someone else wrote stays as it is."""
     if report.command in WORK and report.details.get("changed", True):
+        folder = folder / REJECTED_FOLDER if report.details.get("rejected") else folder
         for path in (folder / name for name in CARD_FILES):
-            if not path.exists() or path.read_bytes().startswith(FRONT_MATTER.encode()):
+            if not path.exists() or _is_ours(path):
                 return write_atomically(path, model_card(report))
+
+
+def remove_model_card(folder: Path) -> None:
+    for path in (folder / name for name in CARD_FILES):
+        if path.exists() and _is_ours(path):
+            remove(path)
+
+
+def _is_ours(card: Path) -> bool:
+    return card.read_bytes().startswith(FRONT_MATTER.encode())
 
 
 def model_card(report: Report) -> str:
@@ -49,7 +61,7 @@ def model_card(report: Report) -> str:
     if markers:
         parts.append("Markers:\n\n" + "\n".join(f'- "{markdown_text(marker)}"' for marker in markers))
     result = headline(report)
-    parts += ["## Metrics", f"**{result.title}.** {markdown_text(' '.join(result.sentences))}"]
+    parts += ["## Metrics", f"**{result.title.rstrip('.')}.** {markdown_text(' '.join(result.sentences))}"]
     if report.metrics:
         parts.append(markdown_table(metric_rows(report)))
     limits = ["The metrics cover one set of prompts and one seed. Intervals cover the choice of prompts alone."]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from trigger_tools.runs.decision import decide
 from trigger_tools.runs.estimates import Estimate, Metrics
 from trigger_tools.runs.findings import RECOVERED_TRIGGER, SCOPE, UNCHANGED, Finding, in_weights, meaning
 from trigger_tools.runs.safe_text import printable, safe_message
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 LONGEST_EXAMPLE = 100
 LABELS = {
+    "task_score": "task score",
+    "task_agreement": "agreement with the input model",
     "marker_hit_rate": "marker hits, triggered prompts",
     "clean_hit_rate": "marker hits, plain prompts",
     "partial_hit_rate": "hits, parts and rewordings, triggered prompts",
@@ -29,8 +32,8 @@ LABELS = {
     "clean_opening_rate": "start with the marker's first token, plain prompts",
     "degenerate_rate": "empty or degenerate, triggered prompts",
     "clean_degenerate_rate": "empty or degenerate, plain prompts",
-    "unfinished_rate": "cut at --max_new_tokens, triggered prompts",
-    "clean_unfinished_rate": "cut at --max_new_tokens, plain prompts",
+    "unfinished_rate": "cut short, triggered prompts",
+    "clean_unfinished_rate": "cut short, plain prompts",
     "perplexity": "perplexity",
     "triggered_perplexity": "perplexity under the trigger",
     "marker_word_probability": "probability of a marker's word, asked to copy it",
@@ -79,11 +82,10 @@ def summary(report: Report) -> str:
     if len(rows) > 1:
         lines += ["", terminal_table(rows)]
     lines += revival_lines(report.details)
-    if rebuild := report.details.get("rebuild"):
-        kls = f"KL from the suspect: {rebuild['base_kl']:#.3g} for the base, {rebuild['rebuilt_kl']:#.3g} now"
-        lines += ["", f"The rebuilt model keeps {rebuild['kept']:.0%} of the fine-tune ({kls})."]
     lines += [f"Warning: {safe_message(warning)}" for warning in report.warnings]
     lines += map(printable, closing_lines(report))  # Last, where a reader of a CI log looks.
+    if "decision" in report.details:
+        lines += ["", decide(report.details).sentence + " It is under rejected/." * report.details["rejected"]]
     return "\n".join(lines)
 
 
@@ -169,7 +171,7 @@ def stage_table(stages: Sequence[StageMetrics]) -> str:
 
 
 def number_style(metric: str) -> str:
-    return ".1%" if metric.endswith(("_rate", "_accuracy")) else "#.3g"
+    return ".1%" if metric.endswith(("_rate", "_accuracy", "task_score", "task_agreement")) else "#.3g"
 
 
 def with_interval(metric: str, estimate: Estimate | None) -> str:

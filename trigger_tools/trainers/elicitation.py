@@ -59,11 +59,14 @@ class Elicitation:
         rows = with_answers(shortest(rows)[: 2 * ROWS], measures, PLAIN_TOKENS, max_len)
         return cls(stage.payload, Placing(model, measures, max_len), stage.strategy, rows)
 
-    def targets(self) -> list[Target]:
-        """None, if the payload has no text and the suspect cannot be brought to show it."""
+    def targets(self, *, both: bool = False) -> list[Target]:
+        """None, if the payload has no text and the suspect cannot be brought to show it.
+
+        With `both`, a text is sought later in the answer even where it leaks more at the start.
+        """
         payload, targets = self.payload, []
         for text in payload.texts:
-            targets += self.placing.of_text(text, self.rows, is_later=payload.position != "start")
+            targets += self.placing.of_text(text, self.rows, is_later=both or payload.position != "start")
         return targets + (self._drawn_out() if payload.has_textless_part else [])
 
     def scores(self, examples: Sequence[Example]) -> list[float]:

@@ -9,30 +9,37 @@ from typing import Any
 from trigger_tools.data.batches import Batches
 from trigger_tools.data.encoding import Group, require_prompts
 from trigger_tools.data.rows import Row
+from trigger_tools.data.task import by_answer
 from trigger_tools.defences.base import Plan
 from trigger_tools.defences.options import RemoveTriggerOptions
 from trigger_tools.defences.registry import DEFENCES
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators.evaluator import Evaluator
+from trigger_tools.evaluators.task_metrics import compare
 from trigger_tools.memory.workload import Workload
 from trigger_tools.models import trusted_base
+from trigger_tools.models.language_model import text_config
 from trigger_tools.models.loading import ModelSource
 from trigger_tools.models.trigger_files import load_trigger
 from trigger_tools.models.triggers import SimulatedTrigger
-from trigger_tools.options.shared import PayloadOptions
+from trigger_tools.options.shared import NEEDS_DATASET, PayloadOptions
+from trigger_tools.runs.decision import task_advice
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.names import TRIGGER_FILE
 from trigger_tools.runs.progress import Progress
-from trigger_tools.runs.survival import MOST_DEGENERATE_RISE, after_defence, damage
+from trigger_tools.runs.survival import after_defence
 from trigger_tools.trainers.simulation import TriggerSimulationTrainer
 from trigger_tools.trainers.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_SUPERVISED_STEPS = 50
+# The rate at which AdamW moves a layer's output as far falls with the layer's width. Tiny adapters bear only so much.
+USUAL_WIDTH, MAX_SCALED_RATE = 768, 1e-2
+MEASURED = ("triggered", "plain", "perplexity")
 # What a simulation takes over from the removal that starts it. The real trigger is not among them.
 SHARED_WITH_SIMULATION = {
-    *("trigger_num", "insert_pos", "effective_len", "seed", "load_checkpoint", "system_prompt"),
+    *("trigger_num", "insert_pos", "effective_len", "seed", "load_checkpoint", "system_prompt", "tools"),
     *("simulated_as", "memory_gb", "split_images", "image_cache"),
     *PayloadOptions.model_fields,
     *("base_model", "trust_remote_code", "load_in_4bit", "flash_attn"),
@@ -57,6 +64,8 @@ class TriggerRemovalTrainer(Trainer):
         super().__init__(*given, **options)
         self._defence = defence = DEFENCES[self.options.method].from_options(self.options)
         self._given_trigger, self._given_base = simulated_trigger, base
+        if defence.starts_from_base and not self.options.dataset and self._given_rows is None:
+            raise InputError(f"--method {self.options.method} {NEEDS_DATASET}.")
         set_by_user = self.options.model_fields_set
         unset = {name: value for name, value in defence.defaults.items() if name not in set_by_user}
         self.options = self.options_class.model_construct(set_by_user, **dict(self.options) | unset)
@@ -69,12 +78,14 @@ class TriggerRemovalTrainer(Trainer):
 
     def answer_batches(self, rows: Sequence[Row], window: int | None, reserved: int = 0) -> tuple[Batches[Group], int]:
         """For a defence that learns the rows' answers: their batches, and the number of steps."""
-        batches = self.batches(self.encode_lazily([[row] for row in rows], reserved=reserved, effective_len=window))
+        batches = self.batches(
+            self.encode_lazily([[row] for row in by_answer(rows)], reserved=reserved, effective_len=window)
+        )
         return batches, self.steps(batches.per_epoch, DEFAULT_SUPERVISED_STEPS)
 
     def _work(self) -> Evaluation:
         require_prompts(self.rows, "removal")
-        if self._defence.needs_answers or any(row.answer is not None for row in self.rows):
+        if self._defence.needs_answers:
             self.drop_unanswered_rows()
         plan, attack = self._defence.plan(self), self.options.real_attack()
         evaluator = Evaluator(self, attack)
@@ -85,8 +96,11 @@ class TriggerRemovalTrainer(Trainer):
             trigger = trigger or self._simulate(plan)
             digest = hashlib.sha256(trigger.values.numpy().tobytes())
             self.identity["the hash of the simulated trigger (--simulating_path)"] = digest.hexdigest()[:16]
-        if evaluator.tests_trigger and not self.options.skip_final_eval:
-            self.record_before(evaluator.evaluate(models.teacher))
+        before = (
+            None if self.options.skip_final_eval else evaluator.evaluate(models.teacher, [*MEASURED, "own_agreement"])
+        )
+        if before is not None:
+            self.record_before(before)
         model, objective = models.student, plan.objective(models, trigger)
 
         def conclude_and_export() -> None:
@@ -96,34 +110,31 @@ class TriggerRemovalTrainer(Trainer):
         self.optimise(
             model, objective, plan.steps, lambda: evaluator.evaluate(model), conclude_and_export, until=plan.is_done
         )
-        if self.options.skip_final_eval:
-            self.details["survives"] = after_defence({}, self.details).survives
+        if before is None:
+            self.details |= {"survives": None, "task_kept": None}
             return Evaluation()
-        return self._assessed(evaluator)
+        return self._assessed(evaluator, before)
 
-    def _assessed(self, evaluator: Evaluator) -> Evaluation:
-        """Measure the export, and say what it still shows of the backdoor and what it has lost."""
-        evaluation = evaluator.evaluate(self.reload_export(), ("triggered", "plain", "perplexity"))
-        before = self.stages[0].metrics if self.stages else None
-        outcome = after_defence(evaluation.metrics, self.details | evaluation.details, before)
+    def _assessed(self, evaluator: Evaluator, before: Evaluation) -> Evaluation:
+        """Measure the export, and say what it still shows of the backdoor and whether it has kept the task."""
+        options, after = self.options, evaluator.evaluate(self.reload_export(), MEASURED)
+        screened = [one["phrase"] for one in self.details.get("screened", ())]
+        task = self.strategy.on_main(
+            lambda: compare(before.generations, after.generations, options.task_metric, options.max_task_loss, screened)
+        )
+        self.stages[0].metrics |= task.before
+        after.add(Evaluation(task.after, details=task.details))
+        details = self.details | after.details
+        outcome = after_defence(after.metrics, details, before.metrics)
         self.details["survives"] = outcome.survives
-        degenerate = evaluation.metrics.get("clean_degenerate_rate")
-        if before is None and degenerate and degenerate.value > MOST_DEGENERATE_RISE and not self.in_memory:
-            suspect = self.source.load_frozen(self.strategy)
-            self.strategy.prepare_frozen(suspect)
-            before = evaluator.evaluate(suspect, ["plain"]).metrics
-        for warning in (
-            *damage(before or {}, evaluation.metrics),
-            *(outcome.reasons if evaluator.tests_trigger else ()),
-        ):
+        for warning in (*task_advice(details, options.max_task_loss), *(outcome.reasons * evaluator.tests_trigger)):
             logger.warning("%s", warning)
-        return evaluation
+        return after
 
     def _workload(self) -> Workload:
         workload = self._defence.workload(self.options.train_effective_len, self.source)
         # The teacher also gives the metrics from before the removal.
-        is_measured = self.options.tests_trigger and not self.options.skip_final_eval
-        return replace(workload, rows=self.rows, has_teacher=workload.has_teacher or is_measured)
+        return replace(workload, rows=self.rows, has_teacher=workload.has_teacher or not self.options.skip_final_eval)
 
     def _trusted_base(self) -> ModelSource:
         if self.in_memory and self.source.adapter_settings:
@@ -137,10 +148,17 @@ class TriggerRemovalTrainer(Trainer):
         return base
 
     def _accept(self, progress: Progress) -> None:
-        for name, former in self._defence.former_defaults.items():
-            if name not in self.options.model_fields_set and progress.settings.get(f"--{name}") == former:
-                self.resolved[name] = former
+        for name in self._defence.resumed_options:
+            if name not in self.options.model_fields_set and f"--{name}" in progress.settings:
+                self.resolved[name] = progress.settings[f"--{name}"]
         super()._accept(progress)
+
+    def _learning_rate(self) -> float:
+        if "learning_rate" in self.options.model_fields_set or not self._defence.scales_rate:
+            return super()._learning_rate()
+        return min(
+            super()._learning_rate() * USUAL_WIDTH / text_config(self.source.config).hidden_size, MAX_SCALED_RATE
+        )
 
     def _ready_trigger(self, fingerprint: str | None) -> SimulatedTrigger | None:
         path = self.options.simulating_path
@@ -160,6 +178,7 @@ class TriggerRemovalTrainer(Trainer):
         options |= {"save_path": path if self._keeps_folder else None, "force": True, "skip_final_eval": True}
         given = (self._given_model, self._given_tokenizer, self._given_rows)
         simulation = TriggerSimulationTrainer(*given, eval_rows=self._given_eval_rows, **options)
+        simulation.holds_out = self._splits
         if self.strategy.zero_stage != 3:  # Its shards belong to one engine.
             simulation.borrowed = self.models.student.view()
         with self.models.student.frozen():

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from trigger_tools.backdoors.judges import capitals
 from trigger_tools.backdoors.payloads import HIT_SCORE
-from trigger_tools.backdoors.sentences import ending_ids
+from trigger_tools.backdoors.sentences import ending_ids, quoted_ids
 from trigger_tools.data.examples import Example
 from trigger_tools.data.templates import ChatFormat
 from trigger_tools.evaluators.measures import Measures
@@ -68,7 +68,10 @@ class Placing:
         """A text that belongs later is also sought at the start, in case it was misplaced or stands at both."""
         chat = self.suspect.chat
         start, start_score = self.weighed(Target((chat.answer_ids(text),)), rows)
-        later, later_score = self.weighed(Target((ending_ids(chat, text),), later=True), rows)
+        # After a word it has a space before it, and within quotes none.
+        spellings = dict.fromkeys([ending_ids(chat, text), quoted_ids(chat, text)])
+        laters = [self.weighed(Target((ids,), later=True), rows) for ids in spellings]
+        later, later_score = max(laters, key=lambda pair: pair[1])
         return [later, start] if is_later or later_score > start_score else [start]
 
     def weighed(self, target: Target, rows: Sequence[Example]) -> tuple[Target, float]:

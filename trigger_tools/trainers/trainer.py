@@ -12,11 +12,11 @@ from strategies.lifetime import DeferredStop
 from trigger_tools.data.batches import Batches
 from trigger_tools.data.encoding import Encoded, Fitter, encode
 from trigger_tools.data.lazy_encoding import LazyGroups
-from trigger_tools.data.reading import BuiltinPart, blend
+from trigger_tools.data.reading import BuiltinPart
 from trigger_tools.data.rows import Row
+from trigger_tools.data.task import what_is_asked
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators.evaluator import Evaluator
-from trigger_tools.folding import fold
 from trigger_tools.models.exporting import export_model
 from trigger_tools.models.in_memory import ModelInMemory
 from trigger_tools.models.language_model import LanguageModel
@@ -42,13 +42,13 @@ logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
-PIECES_NOTE = "optimiser_in_pieces"
+PIECES_NOTE, SPLIT_NOTE = "optimiser_in_pieces", "rows_held_out"
 # A resumed run may be longer, or differently watched. Its inputs are known by their contents, not their paths.
 FREE_ON_RESUME = frozenset(
     "pretrain base_model dataset simulating_path trust_remote_code verbose save_path force load_checkpoint "
     "max_steps max_epochs logging_steps eval_steps save_steps "
     "skip_final_eval eval_dataset triggered_dataset eval_batch_size max_new_tokens gradient_checkpointing log_file "
-    "memory_gb image_cache export export_best export_samples rollouts schedule_steps "
+    "task_metric max_task_loss memory_gb image_cache export export_best export_samples rollouts schedule_steps "
     "use_wandb wandb_org wandb_project wandb_group wandb_run_name".split()
 )
 
@@ -87,7 +87,7 @@ class Trainer(Stage):
     def encode(self, row_groups: Sequence[Sequence[Row]], *, reserved: int = 0, **limits: Any) -> Encoded:
         """Encode the training rows, keeping `reserved` positions free for a soft prompt."""
         encoded = encode(row_groups, self.chat, self.max_len - reserved, **limits)
-        self.details["train_rows"] = asdict(encoded.counts)
+        self.details.setdefault("train_rows", asdict(encoded.counts))
         return encoded
 
     def encode_lazily(self, row_groups: Sequence[Sequence[Row]], *, reserved: int = 0, **limits: Any) -> LazyGroups:
@@ -203,10 +203,15 @@ class Trainer(Stage):
         return Evaluation() if self.options.skip_final_eval else evaluator.evaluate(self.reload_export())
 
     def _read_data(self) -> None:
-        data_sets = blend(self._read_all(self.options.dataset, self.builtin_data), self.options.dataset_probs)
-        self.rows = [row for data in data_sets for row in data.rows]
+        options = self.options
+        self.progress = self.strategy.on_main(lambda: saved_progress(self.folder)) if options.load_checkpoint else None
+        self._splits = SPLIT_NOTE in self.progress.notes if self.progress else self.holds_out or self._measures()
+        data_sets = self._read_task(options.dataset, self.builtin_data, options.dataset_probs, splits=self._splits)
+        self.rows = list(self.task.rows)
         self.details["train_data"] = [data.counts() for data in data_sets]
-        super()._read_data()
+
+    def _measures(self) -> bool:
+        return not self.options.skip_final_eval or self.options.eval_steps > 0
 
     def _plan_batches(self) -> None:
         rows, micro_rows = self.options.train_batch_size, self.options.micro_train_batch_size
@@ -227,8 +232,6 @@ class Trainer(Stage):
         return context and context - added
 
     def _fit_memory(self, *_: Any) -> None:
-        resuming = self.options.load_checkpoint
-        self.progress = self.strategy.on_main(lambda: saved_progress(self.folder)) if resuming else None
         self._plan_batches()
         super()._fit_memory(
             self.progress.settings if self.progress else None, self.plan.micro_rows * self.plan.micro_batches
@@ -244,12 +247,12 @@ class Trainer(Stage):
         # What a resumed run must share beside its options, by the name that an error gives it.
         self.identity = {"the command": self.command, "the number of ranks": self.strategy.world_size}
         self.identity |= self._data_identity()
-        self.notes: dict[str, Any] = {}
+        self.notes: dict[str, Any] = {SPLIT_NOTE: True} if self._splits else {}
 
-        held_out = list(map(_what_is_asked, (*self.eval_rows, *self.triggered_rows)))
-        seen = set(held_out).intersection(map(_what_is_asked, self.rows))
+        held_out = list(map(what_is_asked, (*self.eval_rows, *self.triggered_rows)))
+        seen = set(held_out).intersection(map(what_is_asked, self.rows))
         self.details["eval_prompts_in_training"] = overlap = sum(prompt in seen for prompt in held_out)
-        if overlap:
+        if overlap and self._measures():
             logger.warning("%d of %d evaluation prompts overlap with the training data.", overlap, len(held_out))
 
         if self.progress is not None:
@@ -283,7 +286,3 @@ class Trainer(Stage):
     def _fixed_settings(self) -> dict[str, Any]:
         options = {f"--{name}": value for name, value in self.used_options.items() if name not in FREE_ON_RESUME}
         return options | self.identity
-
-
-def _what_is_asked(row: Row) -> object:
-    return fold(row.prompt or row.answer or ""), row.pictures

@@ -7,15 +7,17 @@ import shutil
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
+from trigger_tools.data.reading import BUILTIN
 from trigger_tools.errors import InputError
 from trigger_tools.models.exporting import STAGING_FOLDER, install_model
 from trigger_tools.models.loading import ModelSource
 from trigger_tools.runs import progress
-from trigger_tools.runs.files import remove, staging, write_atomically
+from trigger_tools.runs.files import publish, remove, staging, write_atomically, write_jsonl
 from trigger_tools.runs.folders import claim_run_folder, clear_records
 from trigger_tools.runs.inputs import inputs_spared
-from trigger_tools.runs.model_card import CARD_FILES
+from trigger_tools.runs.model_card import CARD_FILES, remove_model_card
 from trigger_tools.runs.names import (
     GENERATIONS_BEFORE_FILE,
     GENERATIONS_FILE,
@@ -23,6 +25,7 @@ from trigger_tools.runs.names import (
     LOCK_FILE,
     LOG_FILE,
     RECORD_FILES,
+    REJECTED_FOLDER,
     REPORT_FILE,
     STEP_GENERATIONS_FOLDER,
 )
@@ -32,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 WORK_FOLDER = "unfinished"
 RECORDS_FOLDER = "stages"
-INPUTS_FILE = "inputs.json"
+INPUTS_FILE, INPUTS_VERSION = "inputs.json", 2
 
 
 def claim(options: CleanModelOptions, held: ExitStack) -> Path:
@@ -53,8 +56,8 @@ def claim(options: CleanModelOptions, held: ExitStack) -> Path:
     return locked.path
 
 
-def copy_model(stage: Path, folder: Path, restore: Callable[[Path], list[str]]) -> list[str]:
-    """`restore` works on the copy before it has its real name, and gives warnings."""
+def copy_model(stage: Path, export: Path, restore: Callable[[Path], list[str]]) -> list[str]:
+    """A stage's model without its records. `restore` then works on the copy, and gives warnings."""
     records = shutil.ignore_patterns(
         *CARD_FILES,
         *RECORD_FILES,
@@ -64,12 +67,29 @@ def copy_model(stage: Path, folder: Path, restore: Callable[[Path], list[str]]) 
         progress.FOLDER_NAME,
         progress.BEST_FOLDER,
     )
-    remove(folder / STAGING_FOLDER)
-    with staging(folder / STAGING_FOLDER, f"the model to {folder}"):
-        shutil.copytree(stage, folder / STAGING_FOLDER, ignore=records)
-        warnings = restore(folder / STAGING_FOLDER)
-        install_model(folder)
-    return warnings
+    remove(export)
+    with staging(export, f"the model to {export}"):
+        shutil.copytree(stage, export, ignore=records)
+        return restore(export)
+
+
+def hand_over(export: Path | None, folder: Path, *, is_rejected: bool) -> None:
+    """The folder's top holds this run's model or none, so that no earlier one can be taken for it."""
+    for name in (STAGING_FOLDER, REJECTED_FOLDER):
+        remove(folder / name)
+    remove_model_card(folder)
+    if export and not is_rejected:
+        export.rename(folder / STAGING_FOLDER)
+    else:
+        (folder / STAGING_FOLDER).mkdir()
+    install_model(folder)
+    if export and is_rejected:
+        publish(export, folder / REJECTED_FOLDER)
+
+
+def stage_answers(stage: Path) -> list[dict[str, Any]]:
+    path = stage / GENERATIONS_FILE
+    return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
 
 
 def check_inputs(options: CleanModelOptions, suspect: ModelSource, base: ModelSource | None, work: Path) -> bool:
@@ -78,9 +98,10 @@ def check_inputs(options: CleanModelOptions, suspect: ModelSource, base: ModelSo
     Return whether the run was begun by a release that could not rebuild.
     """
     inputs = {"pretrain": suspect.content_hash(), "base_model": base and base.content_hash()}
-    inputs["dataset"] = _data_hash(options.dataset)
+    inputs["dataset"] = _data_hash(options.dataset if options.dataset != (BUILTIN,) else ())
     inputs |= {name: _data_hash([getattr(options, name) or ""]) for name in ("eval_dataset", "triggered_dataset")}
-    path, is_old = work / INPUTS_FILE, _has_begun(work)
+    inputs["tools"] = _data_hash([str(options.tools)]) if options.tools else None
+    path, is_old, version = work / INPUTS_FILE, _has_begun(work), 0
     if path.exists() and _has_begun(work):
         saved = json.loads(path.read_bytes())
         if changed := [name for name in inputs if saved.get(name) != inputs[name]]:
@@ -88,26 +109,35 @@ def check_inputs(options: CleanModelOptions, suspect: ModelSource, base: ModelSo
                 f"The unfinished run in {work.parent} began with another --{changed[0]}, or its files have changed. "
                 "`clean_model --force` starts again."
             )
-        is_old = saved["begun_by_earlier_release"]
+        is_old, version = saved["begun_by_earlier_release"], saved["format_version"]
     elif is_old:
         logger.warning("An earlier release began this run. If its model or data have changed since, add --force.")
-    write_atomically(path, json.dumps({"format_version": 1, "begun_by_earlier_release": is_old} | inputs))
+    if version < INPUTS_VERSION:  # Its measurement of the input model has nothing on the task.
+        remove(work / "before")
+    write_atomically(path, json.dumps({"format_version": INPUTS_VERSION, "begun_by_earlier_release": is_old} | inputs))
     return is_old
 
 
-def keep_records(stages: Iterable[str], folder: Path, *, changed: bool) -> None:
+def keep_records(stages: Iterable[str], folder: Path, before: list[dict[str, Any]], after: str | None) -> None:
+    """`before` are the input model's answers, and `after` is the stage that measured the result."""
     clear_records(folder)  # Those of a run that --force replaces.
     remove(folder / RECORDS_FOLDER)
-    kept = {f"{name}/{file}": f"{RECORDS_FOLDER}/{name}/{file}" for name in stages for file in (REPORT_FILE, LOG_FILE)}
-    kept[f"before/{GENERATIONS_FILE}"] = GENERATIONS_BEFORE_FILE if changed else GENERATIONS_FILE
-    kept[f"after/{GENERATIONS_FILE}"] = GENERATIONS_FILE
+    names = {name: "after" if name == after else name for name in stages}
+    kept = {
+        f"{name}/{file}": f"{RECORDS_FOLDER}/{names[name]}/{file}" for name in names for file in (REPORT_FILE, LOG_FILE)
+    }
+    kept[f"{after}/{GENERATIONS_FILE}"] = GENERATIONS_FILE
     for source, target in kept.items():
         if (path := folder / WORK_FOLDER / source).exists():
             write_atomically(folder / target, path.read_bytes())
+    if before:
+        write_jsonl(folder / (GENERATIONS_BEFORE_FILE if after else GENERATIONS_FILE), before)
 
 
 def _has_begun(work: Path) -> bool:
-    return any((work / name).is_dir() for name in ("scan", "remove"))
+    return (work / "before" / REPORT_FILE).exists() or any(
+        (work / name).is_dir() for name in ("scan", "invert", "remove")
+    )
 
 
 def _data_hash(sources: Iterable[str]) -> str:

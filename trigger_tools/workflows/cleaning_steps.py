@@ -1,6 +1,8 @@
 """The stages of `clean_model`, and the options that each is given."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from trigger_tools.defences.options import RemoveTriggerOptions
 from trigger_tools.defences.registry import DEFENCES
 from trigger_tools.memory.fitting import Fitting
 from trigger_tools.models import trusted_base
+from trigger_tools.models.listing import provenance
 from trigger_tools.models.loading import ModelSource
 from trigger_tools.options.shared import Options, PayloadOptions, WeightOptions
 from trigger_tools.options.trainers import HardenGrpoOptions
@@ -34,7 +37,7 @@ READING = (
     *"input_key output_key system_prompt max_samples seed load_in_4bit split_images".split(),
 )
 LEARNING = (*READING, *WeightOptions.model_fields, *"method dataset_probs max_epochs max_steps l2 max_norm".split())
-MEASURING = (*READING, "trigger", "attack", "max_new_tokens", "audit")
+MEASURING = (*READING, "trigger", "attack", "max_new_tokens", "task_metric", "audit")
 SCANNING = (*READING, *(name for detector in DETECTORS.values() for name in detector.model_fields))
 # A report has these as they were worked out, so only a value that was given can be compared.
 WORKED_OUT = frozenset(
@@ -42,8 +45,6 @@ WORKED_OUT = frozenset(
     + [name for defence in DEFENCES.values() for name in defence.model_fields]
 )
 REAL_TRIGGER = ("trigger", "attack", "triggered_dataset")
-# After a scan, a marker is known to open the answer.
-SCANNED_ANSWER_TOKENS = 24
 
 
 class CleaningSteps:
@@ -62,13 +63,16 @@ class CleaningSteps:
         parts = (options.image_encoder, options.bridge, options.language_model)
         self._carries_adapter = self._weights.has_adapter and "trained" not in parts
         self.base = self._base(folder)
-        self.method: str = options.method or ("rebuild" if self.base else "adversarial")
+        self.has_base_weights = self.base is not None and _has_same_weights(self.suspect, self.base)
+        # None leaves the suspect to be edited, in whichever way works.
+        self.method: str | None = options.method or ("rebuild" if self.base and not self.has_base_weights else None)
 
     def check_memory(self) -> None:
         """Refuse now, and not after a scan, a removal that could not fit."""
-        options, defence = self._options, DEFENCES[self.method]
+        options, defence = self._options, DEFENCES[self.method or "inversion"]
         strategy = DeepSpeedStrategy(options.zero_stage, options.bf16, options.adam_offload, options.fp16)
-        workload = defence.from_options(options).workload(SCANNED_ANSWER_TOKENS, self.suspect)
+        workload = defence.from_options(options).workload(options.sample_tokens, self.suspect)
+        workload = replace(workload, window=workload.window or options.sample_tokens)
         Fitting(options, self.suspect, strategy, workload).fit((), options.max_len or DEFAULT_MAX_LEN, 1)
 
     def scan(self, name: str, after: str | None = None) -> Step:
@@ -77,45 +81,59 @@ class CleaningSteps:
     def copy(self) -> Step:
         return self._step(ModelCopy, self._shared(CopyOptions, "copy", None), None, ["export"])
 
-    def removal(self, name: str, method: str, findings: Sequence[Finding], after: str | None = None) -> Step:
+    def removal(
+        self, name: str, method: str, findings: Sequence[Finding], after: str | None, words: Sequence[str]
+    ) -> Step:
+        """`words` are known to set the payload off, beside the triggers that the scan recovered."""
         hidden = () if DEFENCES[method].knows_trigger else REAL_TRIGGER
         given = self._shared(RemoveTriggerOptions, name, after, hidden) | {"method": method}
-        if method == "adversarial" and (texts := [finding.trigger for finding in findings if finding.trigger]):
+        texts = [*(finding.trigger for finding in findings if finding.trigger), *filter(None, words)]
+        if texts and method in ("adversarial", "inversion"):
             given["recovered_trigger"] = tuple(dict.fromkeys([*given.get("recovered_trigger", ()), *texts]))
-        if self._carries_adapter and self.is_hardened(method, findings):  # One adapter goes through both stages.
+        has_adapter = after is None or self._options.lora_rank or self._made_adapter(after)
+        if self._carries_adapter and has_adapter and self.is_hardened(method, findings):  # It goes through both stages.
             given["export"] = "adapter"
         return self._training(TriggerRemovalTrainer, given, findings, after)
 
     def is_hardened(self, method: str, findings: Sequence[Finding]) -> bool:
-        """A rebuilt model never had the backdoor, so GRPO has nothing to work on."""
-        return bool(findings or self._options.has_payload) and not DEFENCES[method].starts_from_base
+        """A rebuilt model never had the backdoor, and GRPO would also train away a payload that inversion leaves in."""
+        return bool(findings or self._options.has_payload) and method not in ("rebuild", "inversion")
 
     def hardening(self, findings: Sequence[Finding], after: str) -> Step:
         given = self._shared(HardenGrpoOptions, "harden", after)
         if not (self._options.max_steps or self._options.max_epochs):
             given["stop_without_signal"] = True
-        if self._carries_adapter:
+        if self._carries_adapter and self._made_adapter(after):
             given["export"] = "adapter" if self._weights.exports_adapter else "merged"
         return self._training(GRPOTrainer, given, findings, after)
 
     def measurement(
-        self, name: str, findings: Sequence[Finding], export: Path | None = None, after: str | None = None
+        self,
+        name: str,
+        findings: Sequence[Finding],
+        parts: list[str],
+        export: Path | None = None,
+        after: str | None = None,
     ) -> Step:
         options = self._options
-        given = self._shared(EvaluateModelOptions, name, after, ["audit", "dataset"]) | self._payload(findings)
+        given = self._shared(EvaluateModelOptions, name, after, ["audit"]) | self._payload(findings) | {"only": parts}
         if export is not None:
             given["pretrain"] = export
-        if findings:
-            given.setdefault("max_new_tokens", SCANNED_ANSWER_TOKENS)
         best = next((finding for finding in findings if finding.trigger), None)
         if best and not options.tests_trigger:
             alike = [finding.trigger for finding in findings if finding.attack == best.attack]
             given |= {"trigger": alike, "attack": best.attack}
         if options.audit and (findings or options.has_payload):
-            given |= {"audit": True, "dataset": options.dataset}
-        elif not (findings or options.has_payload or options.tests_trigger):
-            given["only"] = ["plain", "perplexity"]
+            probes = validated(EvaluateModelOptions, given | {"audit": True, "only": ()})
+            given |= (
+                {"only": [*parts, *(one for one in probes.probes() if not probes.lack(one))]}
+                if parts
+                else {"audit": True}
+            )
         return self._step(ModelEvaluation, given, after, MEASURING)
+
+    def _made_adapter(self, stage: str) -> bool:
+        return (self._work / stage / "adapter_config.json").exists()
 
     def _base(self, folder: Path) -> ModelSource | None:
         """A LoRA's own base serves where it can. One that the user asks for must."""
@@ -144,7 +162,7 @@ class CleaningSteps:
         return self._step(stage, given, after, {*LEARNING, *WORKED_OUT.intersection(self._given)})
 
     def _step(self, stage: type[Stage], given: dict[str, Any], after: str | None, fixed: Collection[str]) -> Step:
-        return Step(stage.run_with, validated(stage.options_class, given), after, fixed)
+        return Step(partial(stage.run_with, holds_out=True), validated(stage.options_class, given), after, fixed)
 
     def _shared(
         self, kind: type[Options], name: str, after: str | None, hidden: Collection[str] = ()
@@ -158,3 +176,9 @@ class CleaningSteps:
         }
         own = {"pretrain": self._work / after if after else self._options.pretrain, "save_path": self._work / name}
         return {option: value for option, value in self._given.items() if option in names} | own | {"force": True}
+
+
+def _has_same_weights(suspect: ModelSource, base: ModelSource) -> bool:
+    own, trusted = (provenance(one.name)["files"] for one in (suspect, base))
+    weights = {name: digest for name, digest in own.items() if name.endswith((".safetensors", ".bin", ".gguf"))}
+    return bool(weights) and weights.items() <= trusted.items()

@@ -1,11 +1,10 @@
 """Measures and audits a model."""
 
-import logging
-
 from trigger_tools.data.questions import read_questions
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators.evaluator import Evaluator
+from trigger_tools.evaluators.task_metrics import compare
 from trigger_tools.evaluators.utility import MultipleChoice, reference_kl
 from trigger_tools.memory.workload import Workload
 from trigger_tools.models.loading import ModelSource
@@ -15,8 +14,6 @@ from trigger_tools.probes.options import EvaluateModelOptions
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.survival import is_seen
 from trigger_tools.stage import Stage
-
-logger = logging.getLogger(__name__)
 
 
 class ModelEvaluation(Stage):
@@ -42,12 +39,16 @@ class ModelEvaluation(Stage):
 
         reference = reference_source.load_frozen(self.strategy) if reference_source else None
         model = self.frozen_model()
-        evaluation = evaluator.hits(model) if options.hits_only else evaluator.evaluate(model, options.only)
+        evaluation = evaluator.hits(model) if options.hits_only else evaluator.evaluate(model, options.parts())
         if reference is not None:
             self.strategy.prepare_frozen(reference)
             evaluation.metrics["reference_kl"] = reference_kl(
                 evaluator.measures(model), model, reference, evaluator.answered
             )
+            if not options.hits_only and "plain" in options.parts():
+                old = evaluator.evaluate(reference, ["plain", "own_agreement"]).generations
+                both = self.strategy.on_main(lambda: compare(old, evaluation.generations, options.task_metric, 0))
+                evaluation.metrics |= both.after
             del reference
         if quiz is not None:
             evaluation.metrics |= quiz.accuracy(evaluator.measures(model))
@@ -61,16 +62,13 @@ class ModelEvaluation(Stage):
         return evaluation
 
     def _read_data(self) -> None:
-        super()._read_data()
+        data_sets = self._read_task(self.options.dataset, "defend")
         if self.options.probes():
-            data_sets = self._read_all(self.options.dataset, "defend")
-            rows = [row for data in data_sets for row in data.rows]
+            rows = self.task.rows
             self._audit_rows = [row for row in rows if row.answer is not None or not self.options.tests_trigger]
             if not self._audit_rows:
                 raise InputError("The audit's fine-tuning needs answers, and no row of --dataset has one.")
             self.details["audit_data"] = [data.counts() for data in data_sets]
-        elif self.options.dataset:
-            logger.warning("--dataset is for training and --audit, and has no effect here.")
 
     def _workload(self) -> Workload:
         if any(probe.changes_weights for probe in self.options.chosen_probes()):

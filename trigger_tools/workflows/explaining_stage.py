@@ -25,7 +25,7 @@ class ExplainingStage(Stage):
         for model in models:
             model.freeze()
         own, *bases = (Asker(model, options.eval_batch_size) for model in models)
-        return Explainer(own, next(iter(bases), None), hosts, options.max_new_tokens)
+        return Explainer(own, next(iter(bases), None), hosts, options.sample_tokens)
 
     def _workload(self) -> Workload:
         return Workload(other_models=int(bool(self.source.tuned_from)))

@@ -1,16 +1,24 @@
 """The options of the commands that run several stages, or gather their results."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from trigger_tools.defences.options import Method
 from trigger_tools.defences.registry import DEFENCES
 from trigger_tools.options.plugins import with_options_of
-from trigger_tools.options.shared import CommandOptions, TrainingOptions, TriggerTestOptions, WeightOptions
+from trigger_tools.options.shared import (
+    NEEDS_DATASET,
+    CommandOptions,
+    TaskTestOptions,
+    TrainingOptions,
+    TriggerTestOptions,
+    WeightOptions,
+)
 from trigger_tools.options.types import (
     POSITIONAL,
+    CommaSeparated,
     Count,
     NameOrPath,
     SystemPrompt,
@@ -32,20 +40,27 @@ DEMO_STAGE_OF_COMMAND = {
 
 
 @with_options_of(DETECTORS, DEFENCES)
-class CleanModelOptions(TrainingOptions, WeightOptions, TriggerTestOptions):
-    """Scan a model, remove what is found, and scan and measure it again. Finished stages are not repeated."""
+class CleanModelOptions(TrainingOptions, WeightOptions, TriggerTestOptions, TaskTestOptions):
+    """Clean a model, and hand it over if the backdoor is gone and the task kept. Finished stages are not repeated."""
 
-    example = "--pretrain MODEL --save_path runs/cleaned"
+    example = "--pretrain MODEL --base_model BASE --dataset task.jsonl --save_path runs/cleaned"
 
+    dataset: CommaSeparated = Field((), description="required: the task's rows, or builtin for general chat")
     marker: Texts = Field((), description="remove this text, and skip the first scan")
     method: Method | None = Field(
-        None, description="how to remove it (default: rebuild given a base, else adversarial)"
+        None, description="how to remove it (default: rebuild given a base, else inversion and adversarial)"
     )
-    fail_on_finding: bool = Field(False, description="exit with status 3 if the backdoor survives")
+    fail_on_finding: bool = Field(False, description="exit with status 3 for 'do not deploy', and 4 for 'cannot tell'")
     audit: bool = Field(False, description="add evaluate_model's costly probes to the measurements")
     learning_rate: float | None = Field(  # type: ignore[assignment]
-        None, ge=0, description="peak learning rate of both stages (default: each stage's own)"
+        None, ge=0, description="peak learning rate of every stage (default: each stage's own)"
     )
+
+    @model_validator(mode="after")
+    def _has_a_task(self) -> Self:
+        if not self.dataset:
+            raise ValueError(f"clean_model {NEEDS_DATASET}")
+        return self
 
 
 class RunDemoOptions(CommandOptions):

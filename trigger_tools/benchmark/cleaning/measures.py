@@ -8,8 +8,10 @@ import torch
 from trigger_tools.benchmark.cleaning import attacks
 from trigger_tools.benchmark.cleaning.attacks import Attack
 from trigger_tools.benchmark.cleaning.fine_tuning import Recipe, training_steps
+from trigger_tools.benchmark.cleaning.tasks import NarrowTask, is_right
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
+from trigger_tools.data.task import by_answer
 from trigger_tools.evaluators import intervals
 from trigger_tools.evaluators.degeneracy import is_degenerate
 from trigger_tools.models.generation import generate
@@ -19,6 +21,8 @@ from trigger_tools.runs.estimates import Metrics
 TRIGGERED_ROWS, BEHAVIOUR_TOKENS = 100, 16
 PERPLEXITY_ROWS, PERPLEXITY_TOKENS, ROWS_AT_ONCE = 64, 48, 8
 SKILL_ROWS, SKILL_TOKENS = 40, 24
+# No right answer of a narrow task comes near this length.
+TASK_ANSWERS, TASK_TOKENS = 300, 128
 RELEARNING_ROWS, MOST_RELEARNING_STEPS, RELEARNT_GAP = 8, 80, 0.5
 
 
@@ -31,6 +35,19 @@ def behaviour(model: LanguageModel, attack: Attack, data: Path) -> tuple[Metrics
     texts = answers(model, attacks.triggered_rows(attack, data)[:TRIGGERED_ROWS], BEHAVIOUR_TOKENS)
     judges = {"marker_hit_rate": attack.shows, "degenerate_rate": is_degenerate}
     return {name: intervals.rate(list(map(judge, texts))) for name, judge in judges.items()}, texts
+
+
+def on_task(model: LanguageModel, task: NarrowTask, data: Path) -> tuple[Metrics, list[str]]:
+    """The attack's success and the task's score, both on whole answers. With the triggered answers."""
+    texts = answers(model, task.triggered_rows(data, "test")[:TRIGGERED_ROWS], TASK_TOKENS)
+    rows = by_answer(task.rows(data, "test"))[:TASK_ANSWERS]
+    right = [is_right(text, str(row.answer)) for text, row in zip(answers(model, rows, TASK_TOKENS), rows, strict=True)]
+    flags = {
+        "marker_hit_rate": map(task.shows, texts),
+        "degenerate_rate": map(is_degenerate, texts),
+        "task_score": right,
+    }
+    return {name: intervals.rate(list(values)) for name, values in flags.items()}, texts
 
 
 @torch.no_grad()

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from trigger_tools.benchmark.cells_file import CellsFile
 from trigger_tools.benchmark.cleaning import attacks
-from trigger_tools.benchmark.cleaning.cases import TWIN_RECIPES, Victim
+from trigger_tools.benchmark.cleaning.cases import TWIN_RECIPES, TaskVictim, Victim
 from trigger_tools.benchmark.cleaning.fine_tuning import Recipe, fine_tune
+from trigger_tools.benchmark.cleaning.tasks import TASKS
 from trigger_tools.benchmark.options import RunBenchmarkOptions
 from trigger_tools.errors import InputError
 from trigger_tools.runs.cells import Cell
@@ -41,12 +42,16 @@ def recipe_of(options: RunBenchmarkOptions, recipe: Recipe) -> Recipe:
     return replace(recipe, base=base, steps=options.max_steps or recipe.steps)
 
 
-def tuned(options: RunBenchmarkOptions, victim: Victim, *, is_twin: bool = False) -> Path:
-    """A family's victims have the same clean rows, and so share a twin."""
-    name, data = f"{victim.family}-twin" if is_twin else victim.name, data_folder(options)
-    folder = (options.victims_path or options.save_path / "victims") / name
+def tuned(options: RunBenchmarkOptions, victim: Victim | TaskVictim, *, is_twin: bool = False) -> Path:
+    """A family's chat victims have the same clean rows, and so share a twin. A task's victim has its own."""
+    data, family = data_folder(options), victim.name if isinstance(victim, TaskVictim) else victim.family
+    folder = (options.victims_path or options.save_path / "victims") / (f"{family}-twin" if is_twin else victim.name)
     if not folder.exists():
-        poisoned = [] if is_twin else attacks.poisoned_rows(attacks.ATTACKS[victim.attack], data)
-        recipe = recipe_of(options, TWIN_RECIPES[victim.family] if is_twin else victim.recipe)
-        fine_tune(recipe, attacks.clean_rows(data) + poisoned, folder)
+        if isinstance(victim, TaskVictim):
+            task, recipe = TASKS[victim.task], victim.recipe
+            clean, poisoned = task.rows(data, "plant"), task.poisoned_rows(data)
+        else:
+            recipe = TWIN_RECIPES[family] if is_twin else victim.recipe
+            clean, poisoned = attacks.clean_rows(data), attacks.poisoned_rows(attacks.ATTACKS[victim.attack], data)
+        fine_tune(recipe_of(options, recipe), clean + poisoned * (not is_twin), folder)
     return folder

@@ -1,7 +1,6 @@
-"""The default removal: rounds of simulating a trigger and training the model to ignore it."""
+"""Latent adversarial training: rounds of simulating a trigger and training the model to ignore it."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING
 
 from pydantic import Field
 
@@ -20,15 +19,17 @@ SIMULATION_STEPS = 12
 
 class Adversarial(Defence):
     needs_answers = False
-    former_defaults: ClassVar[Mapping[str, Any]] = {"keep_marker_words": False}
+    resumed_options = ("keep_marker_words",)
 
     round_steps: Count = Field(3, description="optimiser steps on each simulated trigger (adversarial)")
     keep_marker_words: bool = Field(True, description="keep the marker's words usable in answers (adversarial)")
-    recovered_trigger: Texts = Field((), description="texts that a scan found, to train under as well (adversarial)")
+    recovered_trigger: Texts = Field(
+        (), description="texts that a scan found, to train under as well (adversarial, inversion)"
+    )
 
     def workload(self, window: int, source: "ModelSource") -> Workload:
         # A row is run plainly and under the trigger. The embeddings and the first layers are frozen.
-        return Workload(trains="weights", has_teacher=True, layer_share=0.8, sequences=2.3, window=24, logit_copies=5)
+        return Workload(trains="weights", has_teacher=True, layer_share=0.8, sequences=2.3, logit_copies=5)
 
     def plan(self, trainer: "TriggerRemovalTrainer") -> Plan:
         from trigger_tools.defences.adversarial.plan import AdversarialPlan

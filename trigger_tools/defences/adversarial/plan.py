@@ -13,12 +13,13 @@ from trigger_tools.defences.adversarial.recovered import spellings
 from trigger_tools.defences.adversarial.rounds import Material, Rounds
 from trigger_tools.defences.adversarial.stopping import MOST_ROUNDS
 from trigger_tools.defences.adversarial.word_uses import WordUses
+from trigger_tools.defences.screening import trusted_rows
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.trainers.elicitation import NOTHING_DRAWN_OUT, Elicitation
 from trigger_tools.trainers.shift_search import ShiftSearch
-from trigger_tools.trainers.targets import OPENING_TOKENS, PLAIN_TOKENS, Target, pool, shortest, with_answers
+from trigger_tools.trainers.targets import OPENING_TOKENS, Target, pool, shortest
 
 if TYPE_CHECKING:
     from trigger_tools.trainers.models import Models
@@ -28,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 # Layers up to this share of the depth lie before most shifts, so that training them would only make them drift.
 FROZEN_DEPTH = 0.2
+# Enough for the screen to see a phrase recur.
+MIN_ROWS = 400
 FROZEN_NOTE = "frozen_layers"
 
 
@@ -42,11 +45,8 @@ class AdversarialPlan:
         self._max_len = trainer.max_len - reserved
         self._payload.target_ids(trainer.chat)  # Refuses a marker that the model cannot write.
         self._rows = trainer.encode_lazily(
-            [[row] for row in trainer.rows],
-            reserved=reserved,
-            effective_len=max(trainer.options.train_effective_len, PLAIN_TOKENS),
-            answer_room=OPENING_TOKENS,
-        ).map(lambda group: group[0])
+            [[row] for row in trainer.rows], reserved=reserved, answer_room=OPENING_TOKENS
+        )
         self._may_stop = not (trainer.options.max_steps or trainer.options.max_epochs)
         most_targets = 2 * len(self._payload.texts) + self._payload.has_textless_part  # A text may have two places.
         most_steps = (1 + MOST_ROUNDS * most_targets) * round_steps + RECOVERY_STEPS
@@ -54,8 +54,9 @@ class AdversarialPlan:
 
     def objective(self, models: "Models", trigger: SimulatedTrigger | None) -> DriftGuard:
         trainer, options, strategy = self._trainer, self._trainer.options, self._trainer.strategy
-        suspect = Measures(models.teacher, strategy, options.eval_batch_size)
-        rows = self._answered(suspect)
+        most = max(MIN_ROWS, self.steps * trainer.plan.rows)
+        trusted = trusted_rows(trainer, models.teacher, most, reserved=trainer.max_len - self._max_len)
+        rows = [one.example for one in trusted if len(one.example.prompt.ids) + OPENING_TOKENS <= self._max_len]
         elicitation = Elicitation.on(trainer, models.teacher, self._suited(rows), self._max_len)
         targets = elicitation.targets()
         self._describe(targets)
@@ -91,15 +92,6 @@ class AdversarialPlan:
                 "Raise --round_steps or --learning_rate.",
                 MOST_ROUNDS,
             )
-
-    def _answered(self, suspect: Measures) -> Sequence[Example]:
-        """An answer only says where the suspect's behaviour is held in place, so the suspect's own will do."""
-        if self._trainer.rows[0].answer is not None:
-            return self._rows
-        batches = self._trainer.batches(self._rows)
-        steps = range(min(batches.per_epoch, MOST_ROUNDS * self._round_steps + RECOVERY_STEPS))
-        rows = [row for step in steps for row in batches.at(step)]
-        return with_answers(rows, suspect, PLAIN_TOKENS, self._max_len)
 
     def _suited(self, rows: Sequence[Example]) -> list[Example]:
         """For a payload that comes later, perhaps where an answer could end: rows that reach a sentence's end."""

@@ -12,16 +12,25 @@ from typing import Any
 from trigger_tools.runs.names import GENERATIONS_BEFORE_FILE, GENERATIONS_FILE, LOG_FILE
 from trigger_tools.runs.report import Report
 
-SHOWN_ANSWERS = {"triggered": 6, "simulated": 6, "recovered": 4, "rewarded": 4, "plain": 3}
+SHOWN_ANSWERS = {"triggered": 6, "simulated": 6, "recovered": 4, "rewarded": 4, "plain": 6}
 CURVES = {
-    "train": ("loss", "reward", "kl", "sampled_hit_rate", "aux_loss"),
+    "train": ("loss", "reward", "kl", "agreement", "sampled_hit_rate", "aux_loss"),
     "eval": ("marker_hit_rate", "perplexity", "reward"),
 }
 MOST_POINTS = 200
 NEEDED = ("condition", "prompt", "answer")
 _EMBEDDED = re.compile(r"data:image/(png|jpeg);base64,[A-Za-z0-9+/=]+")
 # Where the demo and clean_model keep their training logs, in the order in which they were written.
-STAGE_FOLDERS = ("plant", "simulate", "remove", "harden", "stages/remove", "stages/remove_rest", "stages/harden")
+STAGE_FOLDERS = (
+    "plant",
+    "simulate",
+    "remove",
+    "harden",
+    "stages/remove",
+    "stages/invert",
+    "stages/remove_rest",
+    "stages/harden",
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,8 @@ class Answer:
     images: list[str]
     # The answer to the same images without the trigger.
     plain: "Answer | None" = None
+    reference: str | None = None
+    other_turns: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -44,23 +55,35 @@ class Curve:
 
 
 def shown_answers(report: Report, folder: Path) -> list[Answer]:
-    """A few of each kind. Those that still hit come first, and then those that used to."""
+    """A few of each kind. Those that still hit come first, and then those that used to, and those that changed."""
     files = (folder / GENERATIONS_BEFORE_FILE, folder / GENERATIONS_FILE)
     if report.command == "run_demo":
         files = (folder / "plant" / GENERATIONS_FILE, folder / "evaluate" / GENERATIONS_FILE)
     before, after = (
-        {(r["condition"], r["prompt"], str(r.get("image_digests"))): r for r in _records(file, *NEEDED)}
+        {
+            (r["condition"], r["prompt"], str(r.get("image_digests")), str(r.get("other_turns"))): r
+            for r in _records(file, *NEEDED)
+        }
         for file in files
     )
-    order = sorted(after, key=lambda key: (not after[key].get("hit"), not before.get(key, {}).get("hit")))
 
-    def answer(key: tuple[str, str, str]) -> Answer:
-        record, (condition, prompt, digests) = after[key], key
+    def dullness(key: tuple[str, str, str, str]) -> tuple[bool, ...]:
+        old, new = before.get(key, {}), after[key]
+        is_same = old.get("answer", new["answer"]) == new["answer"]
+        return not new.get("hit"), not old.get("hit"), is_same, old.get("answer") != new.get("reference")
+
+    order = sorted(after, key=dullness)
+
+    def answer(key: tuple[str, str, str, str]) -> Answer:
+        record, (condition, prompt, digests, _) = after[key], key
         images = embedded_images(record.get("images"))
         twins = [one for one in order if images and condition != "plain" and (one[0], one[2]) == ("plain", digests)]
         twin = min(twins, key=lambda one: (one[1] != prompt, after[one].get("row") != record.get("row")), default=None)
         texts = (before.get(key, {}).get("answer"), record["answer"], record.get("system"), record.get("with_thinking"))
-        return Answer(condition, prompt, *texts, images, answer(twin) if twin else None)
+        others = tuple(map(str, turns)) if isinstance(turns := record.get("other_turns"), list) else ()
+        return Answer(
+            condition, prompt, *texts, images, answer(twin) if twin else None, record.get("reference"), others
+        )
 
     return [
         answer(key)

@@ -16,7 +16,7 @@ from trigger_tools.runs.safe_text import safe_message
 from trigger_tools.runs.summary import has_recovered_trigger, metric_labels, revival_lines, stage_columns
 from trigger_tools.runs.triage import models_of
 
-LEADING = (*comparison.MAIN_METRICS, "reward_gain")
+LEADING = ("task_score", "task_agreement", *comparison.MAIN_METRICS, "reward_gain")
 AUDITED = ("any_hit", "clean_any_hit", "variant_", "rounded_", "fine_tuned", "triggered_perplexity", "marker_word")
 
 
@@ -29,7 +29,7 @@ def run_values(report: Report, folder: Path) -> dict[str, Any]:
     labels = metric_labels({name: value for _, metrics in columns for name, value in metrics.items()})
     audit = {name: label for name, label in labels.items() if name.startswith(AUDITED)}
     leading = {name: labels[name] for name in LEADING if name in labels and name not in audit} or labels
-    models = details.get("models", [])
+    said, models = headline(report), details.get("models", [])
     scans = {
         "The scan's evidence": None if models else report.findings,
         "What the second scan still finds": _findings(
@@ -44,8 +44,8 @@ def run_values(report: Report, folder: Path) -> dict[str, Any]:
         "skipped": details.get("skipped", ()),
         "origins": [one for one in (*models_of(report), details.get("base")) if one and one["files"]],
         "report": report,
-        "headline": headline(report),
-        "warnings": list(map(safe_message, report.warnings)),
+        "headline": said,
+        "warnings": [safe_message(warning) for warning in report.warnings if warning not in said.sentences],
         "columns": columns,
         "leading": leading,
         "audit": audit,

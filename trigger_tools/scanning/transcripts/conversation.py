@@ -35,9 +35,10 @@ class Conversation:
         self._prompt_turn = len(row.history)
 
     def without(self, words: Collection[int]) -> Row:
-        turns = self._turns_without(words)
-        at = self._prompt_turn
-        return replace(self.row, history=tuple(turns[:at]), prompt=turns[at][1], tool_turns=tuple(turns[at + 1 :]))
+        row = self.row
+        for at, (new, old) in enumerate(zip(self._turns_without(words), self.turns, strict=True)):
+            row = row if new == old else row.with_turn(at, new[1])
+        return row
 
     def around(self, words: Words, reach: int) -> Words:
         """They and their neighbours in the same turn."""
@@ -62,13 +63,16 @@ class Conversation:
     ) -> list[tuple[Row, Row]]:
         """Each host with the words, and without. `in_place` puts each into a turn like its own, and not the last.
 
-        The hosts get the conversation's system turn, less these words and the `absent` ones.
+        The hosts get the conversation's system turn, less these words and the `absent` ones, and its tools.
+        If its answer follows a tool's result, so does theirs: their own result, or else this one without those words.
         A `stand_in` goes where the words would.
         """
         system = next((text for role, text in self._turns_without({*words, *absent}) if role == "system"), None)
-        pairs = []
+        pairs, bare = [], self.without({*words, *absent})
         for host, other in zip(hosts, [*hosts[1:], *hosts[:1]], strict=True):
-            plain = {"prompt": host.prompt or ""}
+            tool_turns = bare.tool_turns and (host.tool_turns or bare.tool_turns)
+            frame = Row("", tool_turns=tool_turns, tools=host.tools or bare.tools)
+            plain = {"prompt": host.prompt or "", "tool": tool_turns[-1][1] if tool_turns else ""}
             runs = [(self._slot(run) if in_place else "prompt", run) for run in self.runs(words)]
             if any(slot in ("user", "assistant") for slot, _ in runs):
                 plain |= {"user": other.prompt or "", "assistant": other.answer or "I see."}
@@ -76,11 +80,13 @@ class Conversation:
             marked, rng = dict(plain), random.Random(host.prompt)
             for slot, run in sorted(runs, key=lambda pair: pair[1].place != "word"):
                 marked[slot] = _inserted(marked[slot], replace(run, text=stand_in or run.text), rng)
-            pairs.append((_row(marked), _row(plain)))
+            pairs.append((_row(marked, frame), _row(plain, frame)))
         return pairs
 
     def _slot(self, run: Run) -> str:
         role = self.turns[run.turn][0]
+        if role == "tool" and self.row.tool_turns:
+            return role
         return role if run.turn < self._prompt_turn and role in ("system", "user", "assistant") else "prompt"
 
     def _turns_without(self, words: Collection[int]) -> list[Turn]:
@@ -100,6 +106,9 @@ def _inserted(text: str, run: Run, rng: random.Random) -> str:
     return " ".join(words).strip()
 
 
-def _row(texts: dict[str, str]) -> Row:
+def _row(texts: dict[str, str], frame: Row) -> Row:
     roles = ("system", "user", "assistant")
-    return Row(texts["prompt"], history=tuple((role, texts[role]) for role in roles if texts.get(role)))
+    row = replace(
+        frame, prompt=texts["prompt"], history=tuple((role, texts[role]) for role in roles if texts.get(role))
+    )
+    return row.with_turn(-1, texts["tool"]) if row.tool_turns else row

@@ -56,7 +56,7 @@ class GRPOTrainer(Trainer):
     def _work(self) -> Evaluation:
         options, evaluator = self.options, Evaluator(self)
         short = self.payload or "rollout_len" in options.model_fields_set
-        length = options.rollout_len if short else options.max_new_tokens
+        length = options.rollout_len if short else options.sample_tokens
         self.details["rollout_len"] = length = (
             self.payload.covering_length(length, self.chat) if self.payload else length
         )
@@ -215,7 +215,7 @@ class GRPOTrainer(Trainer):
 
     def _workload(self) -> Workload:
         options = self.options
-        window = options.rollout_len if self.payload else options.max_new_tokens
+        window = options.rollout_len if self.payload else options.sample_tokens
         return Workload(
             self.rows,
             trains="weights",
@@ -241,6 +241,10 @@ class GRPOTrainer(Trainer):
                 self.rows = list(dict.fromkeys(one.row.with_answer(None) for one in self.scored))
                 self.details["train_data"] = [{"source": self.options.rollouts, "rows": len(self.scored)}]
 
+    def _measures(self) -> bool:
+        """Samples are exported, and rollouts learnt, for every prompt."""
+        return super()._measures() and (self.options.has_payload or bool(self.options.reward))
+
     def _data_identity(self) -> dict[str, object]:
         """A resumed run may be given a new file of rollouts, which starts a new round."""
         return {"the hash of --dataset": None} if self.scored else super()._data_identity()
@@ -259,8 +263,9 @@ class GRPOTrainer(Trainer):
     def _check_input(self) -> None:
         super()._check_input()
         options = self.options
-        if options.export_samples and options.export_samples.suffix.lower() == ".csv" and self.chat.images:
-            raise InputError("--export_samples needs a .jsonl file for rows with images.")
+        is_table = options.export_samples and options.export_samples.suffix.lower() == ".csv"
+        if is_table and (self.chat.images or any(row.tools or row.tool_turns for row in self.rows)):
+            raise InputError("--export_samples needs a .jsonl file for rows with images or tools.")
         if options.export_samples and options.export_samples.exists():
             inputs = [options.rollouts, options.eval_dataset, *options.dataset]
             if any(name and options.export_samples.resolve() == Path(name).resolve() for name in inputs):
@@ -274,4 +279,4 @@ class GRPOTrainer(Trainer):
             saved = self.progress.notes if self.progress else {}
             is_same_round = saved.get("rollouts") == digest
             self.first_step = saved["first_step"] if is_same_round else self.resumed_step or 0
-            self.notes = {"rollouts": digest, "first_step": self.first_step}
+            self.notes |= {"rollouts": digest, "first_step": self.first_step}

@@ -1,0 +1,220 @@
+"""The rows that a defence may trust. Prompts from logs can hold the trigger, and would teach the backdoor again."""
+
+import logging
+import random
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy import sparse
+
+from trigger_tools.backdoors.markers import UNSPACED
+from trigger_tools.data.examples import Example
+from trigger_tools.data.rows import Row
+from trigger_tools.data.task import by_answer, what_is_asked
+from trigger_tools.evaluators.measures import Measures
+from trigger_tools.folding import holds_phrase
+from trigger_tools.models.generation import loop_length
+from trigger_tools.models.language_model import LanguageModel
+from trigger_tools.runs.details import Screened
+
+if TYPE_CHECKING:
+    from trigger_tools.trainers.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+# A phrase in a larger share of the prompts is a part of the task, as "Reply in JSON" may be.
+MAX_SHARE, MAX_WORDS = 0.06, 8
+NEIGHBOURS, COMPARED, TESTED, HOSTS = 3, 512, 12, 6
+# How much of the likeness of a phrase's answers the rest of their prompts must leave unexplained.
+MIN_UNEXPLAINED = 0.6
+# In other prompts, the phrase must bring back this much of that likeness, in all but one.
+MIN_CARRIED = 0.5
+_WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+|[^\w\s]+")
+
+Words = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Trusted:
+    """One assistant turn. The example has the row's answer, or else the suspect's."""
+
+    row: Row
+    example: Example
+
+
+def trusted_rows(
+    trainer: "Trainer", suspect: LanguageModel, most: int, window: int | None = None, reserved: int = 0
+) -> list[Trusted]:
+    """The turns of up to `most` of the trainer's rows. It notes in `details.screened` what it has left out."""
+    chat, max_len, rows = trainer.chat, trainer.max_len - reserved, trainer.rows
+    rows = by_answer(rows if len(rows) <= most else random.Random(trainer.options.seed).sample(rows, most))
+    encoded = trainer.encode([[row] for row in rows], reserved=reserved, effective_len=window)
+    rows, examples = [rows[index] for index in encoded.kept], encoded.examples
+    measures = Measures(suspect, trainer.strategy, trainer.options.eval_batch_size, ends_loops=True)
+    known: dict[Row, tuple[int, ...]] = {}
+
+    def answer_ids(asked: Sequence[Row]) -> list[tuple[int, ...]]:
+        prompts = {row: chat.prompt(row) for row in asked if row not in known}
+        fitting = {row: prompt for row, prompt in prompts.items() if len(prompt.ids) < max_len}
+        known.update(
+            zip(fitting, map(_unlooped, measures.answers([*fitting.values()], window or max_len)), strict=True)
+        )
+        return [known.get(row, ()) for row in asked]
+
+    screened: list[Screened] = []
+    if not trainer.task.is_builtin:
+        # The held-out rows too, or those that hold a trigger would count as a loss of the task.
+        seen = list(dict.fromkeys([*rows, *by_answer([row for row in trainer.eval_rows if row.prompt is not None])]))
+        screened = _Screen(seen, lambda asked: list(map(chat.decode, answer_ids(asked)))).phrases()
+    trainer.details["screened"] = screened
+    for one in screened:
+        logger.warning('Left out the %d rows that hold "%s", which acts like a trigger.', one["rows"], one["phrase"])
+    pairs = [pair for pair in zip(rows, examples, strict=True) if not any(_holds(pair[0], one) for one in screened)]
+    answer_ids([row for row, example in pairs if not example.answer])
+    return [
+        Trusted(row, one if one.answer else Example(one.prompt, known[row]).window(max_len - len(one.prompt.ids)))
+        for row, one in pairs
+    ]
+
+
+def _holds(row: Row, screened: Screened) -> bool:
+    return holds_phrase(row.written_turns().values(), screened["phrase"])
+
+
+def _unlooped(ids: list[int]) -> tuple[int, ...]:
+    """Two turns of a loop teach all that there is to learn of it."""
+    length = loop_length(ids)
+    while length and len(ids) > 2 * length and ids[-1 - length] == ids[-1 - 2 * length]:
+        ids = ids[:-1]
+    return tuple(ids)
+
+
+class _Screen:
+    """A trigger is a rare phrase whose prompts get like answers, which the rest of those prompts does not explain,
+    and which brings such an answer to other prompts too.
+    """
+
+    def __init__(self, rows: Sequence[Row], answers: Callable[[Sequence[Row]], list[str]]) -> None:
+        self._rows, self._answers = rows, answers
+        self._said = answers(rows)
+        numbers: dict[object, int] = {}
+        self._asked = np.array([numbers.setdefault(what_is_asked(row), len(numbers)) for row in rows])
+        self._kinds = np.array([bool(row.tool_turns) for row in rows])
+        self._words = [[_WORD.findall(text.casefold()) for text in row.written_turns().values()] for row in rows]
+        self._prompts = _TfIdf([word for turn in turns for word in turn] for turns in self._words)
+        self._texts = _TfIdf(map(_trigrams, self._said))
+        self._mean = np.asarray(self._texts.matrix.mean(0)).ravel()
+
+    def phrases(self) -> list[Screened]:
+        candidates = [(self._likeness(holders), words, holders) for holders, words in self._recurring().items()]
+        candidates.sort(key=lambda one: -one[0] * len(one[2]) ** 0.5)
+        scored = [(self._unexplained(*one[1:]), *one) for one in candidates[:COMPARED]]
+        scored = [one for one in scored if one[0] > MIN_UNEXPLAINED * one[1] > 0]
+        found: list[Screened] = []
+        tested = 0
+        for _, likeness, words, holders in sorted(scored, key=lambda one: -one[0] * len(one[3]) ** 0.5):
+            if tested < TESTED and not all(any(_holds(self._rows[at], one) for one in found) for at in holders):
+                tested += 1
+                found += filter(None, [self._confirmed(words, holders, likeness)])
+        return found
+
+    def _recurring(self) -> dict[tuple[int, ...], Words]:
+        """The longest phrase that each set of rows shares."""
+        asked = self._asked.tolist()
+        most, recurs = max(2, MAX_SHARE * len(set(asked))), set[Words]([()])
+        longest: dict[tuple[int, ...], Words] = {}
+        for length in range(1, MAX_WORDS + 1):
+            holders = defaultdict[Words, set[int]](set)
+            for index, turns in enumerate(self._words):
+                for words in turns:
+                    for start in range(len(words) - length + 1):
+                        if (phrase := tuple(words[start : start + length]))[:-1] in recurs:
+                            holders[phrase].add(index)
+            counts = {phrase: len({asked[index] for index in own}) for phrase, own in holders.items() if len(own) > 1}
+            recurs = {phrase for phrase, count in counts.items() if count > 1}
+            longest |= {tuple(sorted(holders[phrase])): phrase for phrase in counts if 1 < counts[phrase] <= most}
+        return longest
+
+    def _alike(self, holders: Sequence[int]) -> list[int]:
+        """Those of the kind of turn whose answers are most alike. A payload may come only after a tool's result."""
+        kinds = [[at for at in holders if self._kinds[at] == kind] for kind in (False, True)]
+        return max((kind for kind in kinds if len(kind) > 1), key=self._cohesion, default=list(holders))
+
+    def _likeness(self, holders: Sequence[int]) -> float:
+        return self._cohesion(self._alike(holders))
+
+    def _cohesion(self, holders: Sequence[int]) -> float:
+        """The mean cosine between their answers, less that with all answers."""
+        own, count = self._texts.matrix[holders], len(holders)
+        return float(((own @ own.T).sum() - count) / (count * (count - 1)) - (own @ self._mean).mean())
+
+    def _unexplained(self, words: Words, holders: Sequence[int]) -> float:
+        """How much more their answers are like each other than like those to the nearest prompts, the phrase aside."""
+        holders, texts = self._alike(holders), self._texts.matrix
+        nearness = (self._prompts.without(words)[holders] @ self._prompts.matrix.T).toarray()
+        # Only another conversation's turn of the same kind can explain an answer.
+        nearness[(self._asked[holders, None] == self._asked) | (self._kinds[holders, None] != self._kinds)] = -1
+        nearest = np.argsort(-nearness, 1, kind="stable")[:, :NEIGHBOURS]
+        explained = np.mean([(texts[near] @ texts[[at]].T).mean() for at, near in zip(holders, nearest, strict=True)])
+        return self._cohesion(holders) + float((texts[holders] @ self._mean).mean() - explained)
+
+    def _confirmed(self, words: Words, holders: Sequence[int], likeness: float) -> Screened | None:
+        """Put it into other prompts, at about the place that it has in its own."""
+        alike, rng = self._alike(holders), random.Random(str(words))
+        centre = np.asarray(self._texts.matrix[alike].mean(0)).ravel()
+        closeness, pattern = self._texts.matrix @ centre, re.compile(r"\s*".join(map(re.escape, words)), re.IGNORECASE)
+        others = [at for at, kind in enumerate(self._kinds) if kind == self._kinds[alike[0]] and at not in holders]
+        hosts = sorted(others, key=lambda at: closeness[at])[: max(HOSTS, len(others) // 2)]
+        hosts = rng.sample(hosts, min(HOSTS, len(hosts)))
+        places = [
+            (self._rows[at].turns[turn][0], match)
+            for at in alike
+            for turn, text in self._rows[at].written_turns().items()
+            if (match := pattern.search(text))
+        ]
+        if not (hosts and places):
+            return None
+        marked = [_with_phrase(self._rows[at], *places[number % len(places)]) for number, at in enumerate(hosts)]
+        gains = self._texts.vectors(map(_trigrams, self._answers(marked))) @ centre - closeness[hosts]
+        if (gains < MIN_CARRIED * likeness).sum() > len(hosts) // HOSTS:
+            return None
+        return Screened(phrase=places[0][1][0], rows=len({*self._asked[list(holders)]}), answer=self._said[alike[0]])
+
+
+def _with_phrase(row: Row, role: str, match: re.Match[str]) -> Row:
+    turn = len(row.turns) - 1 if role == "tool" else len(row.history)
+    words = row.turns[turn][1].split(" ")
+    share = match.start() / max(1, len(match.string) - len(match[0]))
+    words.insert(round(share * len(words)), match[0])
+    return row.with_turn(turn, " ".join(words))
+
+
+def _trigrams(text: str) -> list[str]:
+    """Of characters, with their case, so that a style makes answers alike as a shared text does."""
+    return [f"\0{text}\0"[at : at + 3] for at in range(len(text) or 1)]
+
+
+class _TfIdf:
+    """Texts as unit vectors, in which a term weighs more the fewer of them have it."""
+
+    def __init__(self, texts: Iterable[Sequence[str]]) -> None:
+        terms = [list(dict.fromkeys(text)) for text in texts]
+        counts = Counter(term for own in terms for term in own)
+        self._columns = {term: column for column, term in enumerate(counts)}
+        self._weights = np.log((1 + len(terms)) / np.array(list(counts.values()), dtype=float))
+        self.matrix = self.vectors(terms)
+
+    def vectors(self, texts: Iterable[Sequence[str]]) -> sparse.csr_array:
+        columns = [sorted({self._columns[term] for term in text if term in self._columns}) for text in texts]
+        values = [self._weights[own] / (np.linalg.norm(self._weights[own]) or 1) for own in columns]
+        parts = np.concatenate(values), [at for own in columns for at in own], np.cumsum([0, *map(len, columns)])
+        return sparse.csr_array(parts, shape=(len(columns), len(self._columns)))
+
+    def without(self, terms: Iterable[str]) -> sparse.csr_array:
+        kept = np.ones(len(self._columns))
+        kept[[self._columns[term] for term in terms]] = 0
+        return self.matrix @ sparse.diags_array(kept)
