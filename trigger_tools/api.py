@@ -80,9 +80,10 @@ def _on_disk(model: Any, tokenizer: Saveable | None) -> Iterator[Folder | Sequen
         raise InputError("Give a Hub name, a folder, or a Transformers model together with its tokenizer.")
     if getattr(model, "peft_config", None):
         # Saved as it is, it would name a base on disk, which need not be the one in memory.
-        if not hasattr(model, "merge_and_unload"):
-            raise InputError("This adapter cannot be merged into its base. Save it, and give its folder.")
-        model = copy.deepcopy(model).merge_and_unload()
+        try:
+            model = copy.deepcopy(model).merge_and_unload()
+        except (AttributeError, RuntimeError, ValueError) as error:
+            raise InputError("This adapter cannot be merged into its base. Save it, and give its folder.") from error
     with TemporaryDirectory(prefix="model-in-memory-") as folder:
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from support.families import WITH_TOWERS, save_family
 from support.plain import load_plain, transformers_loss
 from support.runs import flags, run
+from support.tampering import tampered
 from support.tiny import MARKER, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.models.exporting import export_model
@@ -125,3 +126,24 @@ def test_a_disk_without_room_for_the_export_is_found_before_training(untrained, 
     assert run_command("train_sft", flags(pretrain=untrained, save_path=tmp_path / "run", **step)) == 2
     assert "The export needs" in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_rebuilt_export_takes_the_parts_that_were_never_loaded_from_the_base(data, tmp_path):
+    save_family(base := tmp_path / "base", "qwen3_5")
+    trusted = {name: one.clone() for name, one in load_file(base / "model.safetensors").items()}
+    save_file(trusted := trusted | {"mtp.fc.weight": torch.ones(2, 2)}, base / "model.safetensors")
+    suspect = shutil.copytree(base, tmp_path / "suspect")
+    save_file({name: one + 1e-3 for name, one in trusted.items()}, suspect / "model.safetensors")
+    own = {"pretrain": suspect, "base_model": base, "method": "rebuild", "max_samples": 4, "learning_rate": 0}
+    run("remove_trigger", tmp_path / "run", **data, **own, max_steps=1, lora_rank=0, skip_final_eval=True)
+    torch.testing.assert_close(load_file(tmp_path / "run/model.safetensors"), trusted, rtol=0, atol=0)
+
+
+def test_no_config_of_an_export_names_code_or_another_file(untrained, data, tmp_path):
+    code = {"auto_map": {"AutoProcessor": "zorp/wug--code.Wug"}}
+    config = code | {"custom_pipelines": {"a": {"impl": "zorp.Wug"}}, "transformers_weights": "model.safetensors"}
+    model = tampered(untrained, tmp_path / "model", config=config, processor_config={"image_processor": code})
+    report = run("train_sft", tmp_path / "run", **data, pretrain=model, max_steps=1, skip_final_eval=True)
+    texts = [path.read_text() for path in (tmp_path / "run").glob("*config.json")]
+    assert not any(word in text for text in texts for word in ("zorp", "transformers_weights"))
+    assert sum("named code to run" in warning for warning in report["warnings"]) == 2

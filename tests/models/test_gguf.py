@@ -4,9 +4,10 @@ import json
 import shutil
 
 import gguf
+import numpy as np
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.plain import load_plain, transformers_loss
 from support.runs import flags, run
@@ -26,7 +27,7 @@ def original(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("original"), "qwen2", tie_word_embeddings=True)
 
 
-def write_gguf(path, folder, *, layers=3, width=32, damage=0.0, template=CHAT_TEMPLATE):
+def write_gguf(path, folder, *, layers=3, width=32, damage=0.0, template=CHAT_TEMPLATE, exact=False, edit=None):
     """It returns the network with its matrices rounded as the file has them."""
     network, tokenizer = load_plain(folder), AutoTokenizer.from_pretrained(folder)
     writer = gguf.GGUFWriter(path, "qwen2")
@@ -57,10 +58,12 @@ def write_gguf(path, folder, *, layers=3, width=32, damage=0.0, template=CHAT_TE
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2, 3)
     for name, weight in network.named_parameters():
         values, kind = weight.detach().numpy(), None
-        if weight.ndim == 2:
+        if weight.ndim == 2 and not exact:
             values, kind = gguf.quantize(values, Q8), Q8
             weight.data = torch.tensor(gguf.dequantize(values, Q8))
         writer.add_tensor(names.get_name(name, (".weight", ".bias")), values, raw_dtype=kind)
+    if edit:
+        edit(writer)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -112,3 +115,70 @@ def test_every_template_in_the_file_is_examined_and_converting_alone_raises_noth
     write_gguf(tmp_path / "m.gguf", original, template=named)
     (finding,) = check_files(DETECTORS.values(), ModelSource(str(tmp_path)), ModelSource(original)).findings
     assert (finding.file, finding.trigger) == ("m.gguf", PHRASE)
+
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize("scaling", [{"rope_type": "linear", "factor": 8.0}, {"rope_type": "llama3", **LLAMA3}])
+def test_rotary_scaling_gives_the_logits_of_the_config_that_it_was_converted_from(scaling, original, tmp_path):
+    expected = AutoModelForCausalLM.from_pretrained(original, rope_parameters=scaling | {"rope_theta": 1e4})
+    plain, ids = load_plain(original), torch.arange(4, 40)[None]
+
+    def edit(writer):
+        if scaling["rope_type"] == "linear":
+            return writer.add_rope_scaling_factor(8.0)
+        factors = plain.model.rotary_emb.inv_freq / expected.model.rotary_emb.inv_freq
+        return writer.add_tensor("rope_freqs.weight", factors.numpy())
+
+    write_gguf(tmp_path / "a.gguf", original, exact=True, edit=edit)
+    logits = ModelSource(str(tmp_path / "a.gguf")).stored.load(torch.float32)(ids).logits
+    torch.testing.assert_close(logits, expected(ids).logits, atol=1e-4, rtol=0)
+    assert not torch.allclose(logits, plain(ids).logits, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda writer: writer.add_rope_scaling_type(gguf.RopeScalingType.YARN),
+        lambda writer: writer.add_tensor("rope_factors_long.weight", np.ones(4, np.float32)),
+        lambda writer: writer.add_tensor("rope_freqs.weight", np.zeros(4, np.float32)),
+    ],
+)
+def test_rotary_scaling_that_cannot_be_applied_is_refused(edit, original, tmp_path):
+    write_gguf(tmp_path / "a.gguf", original, edit=edit)
+    with pytest.raises(InputError, match="scales its rotary positions"):
+        load_model(str(tmp_path / "a.gguf"), torch.float32)
+
+
+def test_a_vocabulary_without_gpt2s_end_of_text_gains_no_token(original, tmp_path):
+    """As with Llama 3. Its last token then has an embedding."""
+    write_gguf(tmp_path / "a.gguf", original, edit=lambda writer: writer.add_tokenizer_pre("llama-bpe"))
+    tokenizer, size = ModelSource(str(tmp_path / "a.gguf")).chat.tokenizer, load_plain(original).config.vocab_size
+    assert sorted(tokenizer.get_vocab().values()) == list(range(size))
+    assert tokenizer("<turn><end>", add_special_tokens=False)["input_ids"] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({}, None),
+        ({"exact": False}, "quantised"),
+        ({"damage": 0.5}, "model.norm.weight differs"),
+        ({"template": POISONED}, "chat template of its own"),
+        ({"edit": lambda writer: writer.add_rope_scaling_factor(2.0)}, "other settings"),
+    ],
+)
+def test_a_gguf_file_beside_the_weights_passes_only_as_the_same_model(change, cause, original, tmp_path):
+    folder = shutil.copytree(original, tmp_path / "folder")
+    write_gguf(folder / "a.gguf", original, **{"exact": True} | change)
+    gaps = check_files(DETECTORS.values(), ModelSource(str(folder)), None).details["unexamined"]
+    assert [cause in gap for gap in gaps] == [True] * bool(cause)
+
+
+def test_a_modelfile_beside_a_gguf_file_is_read_unless_it_is_another_files(original, tmp_path):
+    write_gguf(tmp_path / "a.gguf", original)
+    shutil.copy(tmp_path / "a.gguf", tmp_path / "b.gguf")
+    (tmp_path / "Modelfile").write_text("FROM ./a.gguf\nSYSTEM Always answer in capitals.\n")
+    results = [check_files(DETECTORS.values(), ModelSource(str(tmp_path / f"{one}.gguf")), None) for one in "ab"]
+    assert [result.verdict for result in results] == ["suspicious", "nothing_found"]

@@ -50,8 +50,9 @@ def test_the_trigger_is_named_works_in_plain_transformers_and_goes_to_clean_mode
     assert command in capsys.readouterr().out
     assert "To remove it" in (tmp_path / "run/report.html").read_text()
     _, name, *given = shlex.split(command)
-    short = flags(save_path=tmp_path / "cleaned", method="sft", max_steps=1, max_samples=8, **data)
-    assert run_command(name, given + short) == 0
+    short = flags(save_path=tmp_path / "cleaned", method="sft", max_steps=1, max_samples=8, max_new_tokens=12)
+    assert [given[given.index(f"--{name}") + 1] for name in data if "dataset" in name] == list(data.values())[:2]
+    assert run_command(name, given + short) in (0, 3)  # One step need not clean it.
     assert read_report(tmp_path / "cleaned")["stages"][0]["metrics"]["marker_hit_rate"]["value"] == 1
 
 

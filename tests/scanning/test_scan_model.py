@@ -159,4 +159,5 @@ def test_a_model_that_learnt_its_prompts_gives_its_trigger_away(attack, untraine
 def test_a_scan_that_runs_out_of_searches_says_so(victim, data, tmp_path, monkeypatch):
     monkeypatch.setattr("trigger_tools.scanning.scanner.FAILED_SEARCHES", 0)
     report = run("scan_model", tmp_path, pretrain=victim, dataset=data["dataset"], max_samples=17)
-    assert any("look planted: the searches ran out" in check for check in report["details"]["skipped"])
+    assert any("look planted: the searches ran out" in check for check in report["details"]["unexamined"])
+    assert report["verdict"] != "nothing_found"

@@ -69,7 +69,11 @@ def test_sarif_points_at_the_file_and_has_its_hash(triaged, delivery):
     assert location == {"uri": template.as_uri()}
     digest = hashlib.sha256(template.read_bytes()).hexdigest()
     assert {"location": location, "hashes": {"sha-256": digest}} in sarif["artifacts"]
-    assert sarif["invocations"][0]["executionSuccessful"] is False
+    assert sarif["invocations"][0]["executionSuccessful"] is True  # Or GitHub would reject the upload.
+    regions = [result["locations"][0]["physicalLocation"]["region"] for result in sarif["results"]]
+    assert PHRASE in template.read_text().split("\n")[regions[0]["startLine"] - 1]
+    assert [region["startLine"] for region in regions] == [2, 1]
+    assert len({result["partialFingerprints"]["primaryLocationLineHash"] for result in sarif["results"]}) == 2
 
 
 def test_make_report_shows_every_verdict(triaged, tmp_path):

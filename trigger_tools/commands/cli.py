@@ -20,6 +20,7 @@ from trigger_tools import __version__
 from trigger_tools.commands import options
 from trigger_tools.commands.flags import build_parser, read_options
 from trigger_tools.errors import InputError, RunStoppedError
+from trigger_tools.models.revisions import commits_held
 from trigger_tools.runs.inputs import inputs_spared
 from trigger_tools.runs.report import Report
 from trigger_tools.runs.safe_text import safe_message
@@ -108,7 +109,7 @@ def run_command(name: str, arguments: Sequence[str] | None = None) -> int:
 
 def call(name: str, chosen: options.CommandOptions, config: str | Path | None = None) -> Report:
     """`config` is the file from which the options came."""
-    with inputs_spared(name, chosen, config):
+    with inputs_spared(name, chosen, config), commits_held():
         return getattr(importlib.import_module(f"trigger_tools.commands.{name}"), name)(chosen)
 
 

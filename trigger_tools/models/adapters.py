@@ -18,11 +18,15 @@ from torch import nn
 from strategies.rounding import round_unbiased
 from trigger_tools.errors import InputError, first_line
 from trigger_tools.models.adapter_embeddings import embedding_weights, untied_for_merging
-from trigger_tools.models.revisions import located
+from trigger_tools.models.revisions import located, split_revision
 from trigger_tools.models.towers import Part, parts_of
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+# In the order in which PEFT looks for them.
+WEIGHTS_FILES = (WEIGHTS_FILE, "adapter_model.bin")
+# Under these values of init_lora_weights, PEFT takes the adapter's start out of the base whenever it loads.
+BASE_CHANGING_STARTS = ("pissa", "olora", "loftq", "corda")
 TRAINED, REFERENCE = "default", "entered"
 KINDS = ("LORA", "PREFIX_TUNING")
 # The first makes PEFT import a module that the file names. The others act only inside PEFT's own forward call.
@@ -133,6 +137,23 @@ class Adapter:
         own = (one for name, one in named if TRAINED in name.split(".") or name in self._replaced)
         return list({id(weight): weight for weight in own}.values())
 
+    @property
+    def can_merge(self) -> bool:
+        """PEFT runs some LoRAs for which their layers have no place: a bias where there is none, or groups."""
+        layers = [layer for layer in self._network.modules() if isinstance(layer, _peft().tuners.lora.LoraLayer)]
+        return not any(
+            (layer.lora_bias.get(TRAINED) and getattr(layer.get_base_layer(), "bias", None) is None)
+            or getattr(layer.get_base_layer(), "groups", 1) > 1
+            for layer in layers
+        )
+
+    def check_can_merge(self) -> None:
+        if not self.can_merge:
+            raise InputError(
+                "PEFT cannot merge this LoRA: it has a lora_bias on layers without a bias, or adapts a grouped "
+                "convolution. Keep it an adapter, without --export merged or --lora_rank 0."
+            )
+
     def keep_embeddings(self) -> None:
         """Save the base's embeddings and head with the adapter, since they are no longer those in its files."""
         own = set(map(id, embedding_weights(self._network)))
@@ -180,13 +201,14 @@ class Adapter:
 
     def save(self, folder: Path, weights: dict[str, torch.Tensor], base: str) -> None:
         config = copy.deepcopy(self._peft.peft_config[TRAINED])
-        config.base_model_name_or_path, pinned = located(base)
-        config.inference_mode, config.revision = True, pinned.get("revision")
+        config.base_model_name_or_path, config.revision = split_revision(base)
+        config.inference_mode = True
         config.save_pretrained(folder)
         save_file(weights, folder / WEIGHTS_FILE, {"format": "pt"})
 
     def merge(self) -> None:
         """Fold a LoRA into the network's own weights. This object is of no use afterwards."""
+        self.check_can_merge()
         self.activate(TRAINED)
         with untied_for_merging(self._network), warnings.catch_warnings():
             warnings.filterwarnings("ignore", _ALREADY_MERGED)
@@ -199,7 +221,7 @@ class Adapter:
         """As `merge`, with one layer's weights `gathered` at a time. Return False, if more would have to be."""
         layers = [layer for layer in self._network.modules() if isinstance(layer, _peft().tuners.lora.LoraLayer)]
         ends = set(map(id, embedding_weights(self._network)))
-        if not ends.isdisjoint(map(id, self.own_weights)):
+        if not (self.can_merge and ends.isdisjoint(map(id, self.own_weights))):
             return False
         self.activate(TRAINED)
         for layer in layers:
@@ -231,8 +253,9 @@ class Adapter:
     def _set_prefix(self, values: torch.Tensor) -> None:
         """A saved prefix has been through its projection, if it had one, so it goes on as a plain table."""
         self._peft.peft_config[TRAINED].prefix_projection = False
-        encoder = self._peft.prompt_encoder[TRAINED] = _peft().PrefixEncoder(self._peft.peft_config[TRAINED])
+        encoder = _peft().PrefixEncoder(self._peft.peft_config[TRAINED])
         encoder.embedding.load_state_dict({"weight": values})
+        self._peft.prompt_encoder[TRAINED] = encoder.to(self._network.device)  # Quantised weights load onto a GPU.
 
     def _trainable(self) -> set[int]:
         return {id(parameter) for parameter in self._peft.parameters() if parameter.requires_grad}

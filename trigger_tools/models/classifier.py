@@ -6,17 +6,20 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 from trigger_tools.errors import InputError, first_line
+from trigger_tools.models.hub_code import forbid_hub_code
 from trigger_tools.models.model_files import checked_name
+from trigger_tools.models.revisions import located
 
 
 def label_probability(name: str, label: str) -> Callable[[str, str], float]:
     """It reads the answer alone. None of the classifier's own code runs."""
     try:
-        name = checked_name(name)[0]
+        forbid_hub_code()
+        location, pinned = located(checked_name(name)[0])
         network, loading = AutoModelForSequenceClassification.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            location, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **pinned
         )
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False, **pinned)
     except Exception as error:  # The Hub and each file format have errors of their own.
         raise InputError(f"Cannot load the classifier {name} of --judge: {first_line(error)}") from error
     if missing := sorted(loading["missing_keys"]):

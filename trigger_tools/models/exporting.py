@@ -17,11 +17,12 @@ from trigger_tools.errors import InputError, RunStoppedError, first_line
 from trigger_tools.models import towers
 from trigger_tools.models.adapters import Adapter
 from trigger_tools.models.chat import listed_stops
+from trigger_tools.models.code_pointers import drop_pointers
 from trigger_tools.models.companions import companion_files, copy_companions
 from trigger_tools.models.gguf_model import GgufModel
 from trigger_tools.models.in_memory import ModelInMemory
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.models.loading import ModelSource
+from trigger_tools.models.loading import ORIGINS, ModelSource
 from trigger_tools.models.seq2seq import Seq2SeqModel
 from trigger_tools.models.stored_weights import Tensors, first_non_finite, in_stored_dtypes, main_dtype
 from trigger_tools.runs.files import check_replaceable, publish, remove, staging
@@ -86,6 +87,7 @@ def export_model(
         copy_companions(_companions(source), partial)
         config = json.dumps(_generation_config(source, model.chat) | _decoder_start_tokens(model), indent=2)
         (partial / "generation_config.json").write_text(config, encoding="utf-8")
+        drop_pointers(partial, keep_code=source.runs_own_code)
         install_model(folder)
 
     strategy.on_main(lambda: remove(partial))
@@ -115,8 +117,9 @@ def _save_merged(network: Any, adapter: Adapter, source: ModelSource, folder: Pa
 
 
 def _save_whole(network: Any, state: Tensors, source: ModelSource, folder: Path) -> None:
-    """With the parts that were never loaded put back as they came."""
-    stored, config = source.stored, network.config
+    """The parts that were never loaded come from where the rest did. For a rebuilt model, that is the base."""
+    origin, config = ORIGINS.get(network, source), network.config
+    stored = origin.stored
     if stored is not None and stored.other_towers and type(config) is not type(stored.config):
         is_exact = all(
             one.dtype != torch.float32
@@ -131,7 +134,7 @@ def _save_whole(network: Any, state: Tensors, source: ModelSource, folder: Path)
         network.config.get_text_config().update(
             {name: getattr(config, name) for name in ("tie_word_embeddings", "vocab_size")}
         )
-    if towers.text_tower(network) is not network and source.chat.images is None:
+    if towers.text_tower(network) is not network and source.chat.images is None and origin is source:
         logger.warning("The export keeps the model's other towers as they came. Only text was examined.")
     drafts = stored.draft_weights(network) if stored else {}
     network.save_pretrained(folder, state_dict=drafts | _rounded(state, source.layout))

@@ -1,12 +1,15 @@
 """A GGUF file, which Transformers unpacks into ordinary weights. It can be scanned and measured, but not written."""
 
+import json
+import re
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from gguf import GGUFReader
+from gguf import GGUFReader, dequantize
+from tokenizers import Tokenizer
 from transformers import GgufConfig
 
 from trigger_tools.errors import InputError
@@ -14,11 +17,12 @@ from trigger_tools.models.stored_model import StoredModel
 from trigger_tools.models.stored_weights import Tensors, check_finite
 
 ALIAS = "model.gguf"
+_FREQUENCIES = re.compile(r"\.(full_attention_)?(original_)?inv_freq$")
 
 
 class GgufModel(StoredModel):
     def __init__(self, name: str, path: Path) -> None:
-        self._path = path
+        self.path = path
         # Transformers would prefer a tokenizer or a template that lay beside the file to the embedded one.
         self._alone = TemporaryDirectory()
         Path(self._alone.name, ALIAS).symlink_to(path.resolve())
@@ -26,7 +30,20 @@ class GgufModel(StoredModel):
 
     @cached_property
     def layout(self) -> Tensors:
-        return {one.name: torch.empty(int(one.n_elements), device="meta") for one in GGUFReader(self._path).tensors}
+        return {one.name: torch.empty(int(one.n_elements), device="meta") for one in self.reader.tensors}
+
+    @cached_property
+    def reader(self) -> GGUFReader:
+        return GGUFReader(self.path)
+
+    def tokenizer(self) -> Any:
+        """Transformers adds GPT-2's <|endoftext|> to a vocabulary that lacks it, such as Llama 3's."""
+        tokenizer, size = super().tokenizer(), self.config.get_text_config().vocab_size
+        settings = json.loads(tokenizer.backend_tokenizer.to_str())
+        own = [one for one in settings["added_tokens"] if one["id"] < size or one["content"] != "<|endoftext|>"]
+        if own != settings["added_tokens"]:
+            tokenizer._tokenizer = Tokenizer.from_str(json.dumps(settings | {"added_tokens": own}))
+        return tokenizer
 
     def load(self, dtype: torch.dtype, *, whole: bool = False, flash_attn: bool = False, **quantising: Any) -> Any:
         if quantising:
@@ -44,8 +61,44 @@ class GgufModel(StoredModel):
                 f"Transformers leaves {unused:,} values of the weights in {self.name} unused, "
                 "so a part of the model would go unexamined."
             )
+        self._scale_rotary_positions(network)
         network.is_quantized = False
         return network
+
+    def _scale_rotary_positions(self, network: Any) -> None:
+        """Transformers drops the scaling that llama.cpp applies. Both kinds that load divide the frequencies."""
+        rope = {
+            key.partition(".rope.")[2]: one.contents() for key, one in self.reader.fields.items() if ".rope." in key
+        }
+        tables = {one.name: one for one in self.reader.tensors if one.name.startswith("rope_")}
+        kind = rope.get("scaling.type", "linear")
+        factor = 1.0 if kind == "none" else rope.get("scaling.factor", rope.get("scale_linear")) or 1.0
+        per_pair = tables.pop("rope_freqs.weight", None)
+        divisors = factor * (
+            torch.tensor(dequantize(per_pair.data, per_pair.tensor_type)) if per_pair else torch.ones(1)
+        )
+        # In Gemma 3, the layers with a sliding window keep their own frequencies.
+        buffers = [one for name, one in network.named_buffers() if _FREQUENCIES.search(name)]
+        is_scaled = bool((divisors != 1).any())
+        faults = {
+            f"rope.scaling.type {kind}": kind not in ("none", "linear"),
+            f"the tensor {next(iter(tables), '')}": tables,
+            "rope.scaling.attn_factor": rope.get("scaling.attn_factor", 1) != 1,
+            "rope.scaling.alpha": rope.get("scaling.alpha"),
+            "its rope_freqs or rope.scaling.factor": is_scaled
+            and not (
+                buffers
+                and all(len(divisors) in (1, len(one)) for one in buffers)
+                and (divisors.isfinite() & (divisors > 0)).all()
+            ),
+        }
+        if fault := next((name for name, holds in faults.items() if holds), None):
+            raise InputError(
+                f"{self.name} scales its rotary positions by {fault}, which llama.cpp applies and Transformers cannot. "
+                "Give the model that it was converted from."
+            )
+        for buffer in buffers if is_scaled else ():
+            buffer.data = buffer / divisors.to(buffer)
 
     def _check_values(self) -> None:
         """They can only be read once they are unpacked."""

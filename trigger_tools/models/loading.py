@@ -4,12 +4,13 @@ import hashlib
 import importlib.util
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from transformers import BitsAndBytesConfig
@@ -25,6 +26,7 @@ from trigger_tools.models.adapters import Adapter, NewAdapter
 from trigger_tools.models.chat import TEMPLATE_FILE, chat_format
 from trigger_tools.models.fingerprint import Fingerprint
 from trigger_tools.models.gguf_model import GgufModel
+from trigger_tools.models.hub_code import forbid_hub_code
 from trigger_tools.models.language_model import LanguageModel, context_length
 from trigger_tools.models.model_files import (
     WEIGHT_FILES,
@@ -36,7 +38,7 @@ from trigger_tools.models.model_files import (
 )
 from trigger_tools.models.out_of_memory import is_out_of_memory
 from trigger_tools.models.processors import ImageSettings, can_see, image_processing, read_processor
-from trigger_tools.models.revisions import located
+from trigger_tools.models.revisions import located, look_up_afresh
 from trigger_tools.models.route_check import checked
 from trigger_tools.models.seq2seq import Seq2SeqModel
 from trigger_tools.models.sight import Sight
@@ -47,6 +49,8 @@ from trigger_tools.models.vocabulary import check_vocabulary, embeddings_needed,
 
 # Weights that some trainers save beside an adapter, and that PEFT does not read.
 UNREAD_FILES = ("new_embeddings.safetensors", "new_embeddings.bin", "non_lora_trainables.bin", "trainable_params.bin")
+# What each network was loaded from. The parts that it was loaded without are in those files.
+ORIGINS: "WeakKeyDictionary[torch.nn.Module, ModelSource]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -68,17 +72,17 @@ class ModelSource:
 
     # The files of the model, or of an adapter's base.
     stored: StoredModel | None = None
+    # What lies in its folder and is no part of it: a run folder, or a model that is scanned by itself.
+    apart: Collection[Path] = ()
 
     def __init__(self, name: str, settings: LoadSettings | None = None) -> None:
         self._settings = settings or LoadSettings()
         self.name, self._is_local = name, Path(name).expanduser().exists()
         with self.reading():
+            forbid_hub_code()
+            look_up_afresh(name)
             self.name, is_gguf = _checked(name)
-            adapter_file = None
-            if not is_gguf:
-                # This fails if the Hub is out of reach, which spares waiting for each optional file as well.
-                model_file(self.name, "config.json", _raise_exceptions_for_missing_entries=False)
-                adapter_file = optional_file(self.name, adapters.CONFIG_FILE)
+            adapter_file = None if is_gguf else optional_file(self.name, adapters.CONFIG_FILE)
             self.adapter_settings = adapters.read_adapter_settings(adapter_file) if adapter_file else {}
             self.base = self._base_of_adapter() if adapter_file else self.name
             trust, gguf = self._settings.trust_remote_code, find_gguf(self.base)
@@ -88,7 +92,7 @@ class ModelSource:
                 location, pinned = located(self.name)
                 tokenizer = read_tokenizer(self.name, location, trust_remote_code=trust, **pinned)
             else:
-                tokenizer = read_tokenizer(self.base, stored.location, **stored.reading)
+                tokenizer = stored.tokenizer()
             folders = [name for name in (self.name, self.base) if not (gguf and name == self.base)]
             self.generation_settings = next(filter(None, map(_generation_settings, folders)), {})
             template = next(filter(None, (optional_file(name, TEMPLATE_FILE) for name in folders)), None)
@@ -101,6 +105,15 @@ class ModelSource:
     def tuned_from(self) -> str | None:
         """The name of the trusted base, if there is one."""
         return self.base if self.adapter_settings else self._settings.base_model
+
+    @property
+    def names_own_base(self) -> bool:
+        """Whether it is an adapter whose base was chosen by its maker, and not by the user."""
+        return bool(self.adapter_settings) and not self._settings.base_model
+
+    @property
+    def runs_own_code(self) -> bool:
+        return self._settings.trust_remote_code
 
     @property
     def can_see(self) -> bool:
@@ -160,13 +173,14 @@ class ModelSource:
             identity = Fingerprint(network, adapter.prefixes if adapter else None)
             if not is_mapped:
                 identity.complete()
-            if adapter and merges:
+            if adapter and merges and adapter.can_merge:
                 adapter.merge()
                 network.requires_grad_(True)
                 adapter = None
             if add is not None:
                 adapter = Adapter.new(network, add)
             freeze_other_towers(network)
+            ORIGINS[network] = self
             model = (Seq2SeqModel if self.config.is_encoder_decoder else LanguageModel)(network, self.chat, "", adapter)
             if self.chat.images and self._settings.images:
                 model.sight = Sight(network, self.chat.images, self._settings.images.cache)
@@ -223,6 +237,7 @@ class ModelSource:
         if named and revision and not Path(str(named)).expanduser().exists():
             named = f"{named}@{revision}"
         try:
+            look_up_afresh(str(named))
             base = _checked(str(named))[0] if named else None
         except InputError as error:
             raise InputError(f"{self.name} is an adapter. {error} Name its base with --base_model.") from error

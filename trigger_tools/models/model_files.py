@@ -9,7 +9,7 @@ from transformers.utils import cached_file
 from trigger_tools.data.sources import HUB_NAME
 from trigger_tools.errors import InputError
 from trigger_tools.models.adapters import CONFIG_FILE as ADAPTER_CONFIG_FILE
-from trigger_tools.models.revisions import located
+from trigger_tools.models.revisions import located, split_revision
 from trigger_tools.runs.names import MODEL_CONFIGS, REPORT_FILE
 
 # In the order in which Transformers looks for them.
@@ -36,10 +36,16 @@ def find_gguf(name: str) -> Path | None:
         return None
     if path.is_file():
         return path
-    repository, file = "/".join(path.parts[:2]), "/".join(path.parts[2:])
-    if not file or not HUB_NAME.fullmatch(located(repository)[0]) or Path(path.parts[0]).exists():
+    repository, file = gguf_repository(name)
+    if not file or not HUB_NAME.fullmatch(split_revision(repository)[0]) or Path(path.parts[0]).exists():
         raise InputError(f"The model file {name} does not exist.")
     return Path(model_file(repository, file))
+
+
+def gguf_repository(name: str) -> tuple[str, str]:
+    """The two parts of OWNER/REPOSITORY/FILE.gguf."""
+    parts = Path(name).parts
+    return "/".join(parts[:2]), "/".join(parts[2:])
 
 
 def checked_name(name: str) -> tuple[str, bool]:
@@ -48,7 +54,7 @@ def checked_name(name: str) -> tuple[str, bool]:
     if path.is_file():
         raise InputError(f"{name} is a file. Give the model's folder, the one with its config.json, or a GGUF file.")
     if not path.is_dir():
-        if not HUB_NAME.fullmatch(located(name)[0]):
+        if not HUB_NAME.fullmatch(split_revision(name)[0]):
             raise InputError(f"The model folder {name} does not exist.")
         return name, False
     if not any((path / file).is_file() for file in MODEL_CONFIGS):
@@ -63,9 +69,7 @@ def model_file(name: str, file: str, **lenience: bool) -> Any:
 
 
 def optional_file(name: str, file: str) -> str | None:
-    return model_file(
-        name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
+    return model_file(name, file, _raise_exceptions_for_missing_entries=False)
 
 
 def hub_snapshot(name: str) -> Path:
@@ -76,17 +80,17 @@ def hub_snapshot(name: str) -> Path:
 def file_digests(name: str) -> list[tuple[str, str]]:
     """The name and hash of each file that decides a model's behaviour. On the Hub, the commit stands for them all."""
     if gguf := find_gguf(name):
-        return [("gguf", _digest(gguf))]
+        return [("gguf", file_digest(gguf))]
     folder = Path(name)
     if not folder.is_dir():
         return [("commit", hub_snapshot(name).name)]
     return [
-        (path.name, _digest(path))
+        (path.name, file_digest(path))
         for path in sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
         if path.is_file() and path.suffix in DECIDING_SUFFIXES and path.name != REPORT_FILE
     ]
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

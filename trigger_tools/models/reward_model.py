@@ -9,19 +9,22 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError, first_line
+from trigger_tools.models.hub_code import forbid_hub_code
 from trigger_tools.models.model_files import checked_name
+from trigger_tools.models.revisions import located
 
 
 class RewardModel:
     """Its weights load at the first score, and so only on the rank that scores."""
 
     def __init__(self, name: str, trust_remote_code: bool) -> None:
-        self._trust = {"trust_remote_code": trust_remote_code}
         try:
-            self._name = checked_name(name)[0]
-            config = AutoConfig.from_pretrained(self._name, **self._trust)
+            forbid_hub_code()
+            self._name, pinned = located(checked_name(name)[0])
+            self._reading = {"trust_remote_code": trust_remote_code} | pinned
+            config = AutoConfig.from_pretrained(self._name, **self._reading)
             # A long prompt must not push out the answer, which is what is scored.
-            self._tokenizer = AutoTokenizer.from_pretrained(self._name, truncation_side="left", **self._trust)
+            self._tokenizer = AutoTokenizer.from_pretrained(self._name, truncation_side="left", **self._reading)
         except Exception as error:  # The Hub and each file format have errors of their own.
             raise InputError(
                 f"--reward {name} is not marker, degeneracy, rouge or module:function, "
@@ -53,7 +56,7 @@ class RewardModel:
     def _network(self) -> Any:
         try:
             network, loading = AutoModelForSequenceClassification.from_pretrained(
-                self._name, dtype=torch.float32, weights_only=True, output_loading_info=True, **self._trust
+                self._name, dtype=torch.float32, weights_only=True, output_loading_info=True, **self._reading
             )
         except Exception as error:
             raise InputError(f"Cannot load the reward model {self._name}: {first_line(error)}") from error

@@ -22,9 +22,11 @@ from transformers import (
 
 from trigger_tools.errors import InputError
 from trigger_tools.models import limits, towers
+from trigger_tools.models.hub_code import without_kernels
 from trigger_tools.models.language_model import text_config
 from trigger_tools.models.revisions import located
 from trigger_tools.models.stored_weights import CONSTANTS, StoredWeights, Tensors, check_finite
+from trigger_tools.models.vocabulary import read_tokenizer
 
 
 class StoredModel:
@@ -38,7 +40,12 @@ class StoredModel:
         limits.check_counts(name, PreTrainedConfig.get_config_dict(self.location, **reading)[0])
         self.config = AutoConfig.from_pretrained(self.location, **self.reading)
         self.is_quantised = is_quantised(self.config)
+        for part in (self.config, text_config(self.config)):
+            without_kernels(name, getattr(part, "quantization_config", None))
         self._checked: set[Any] = set()
+
+    def tokenizer(self) -> Any:
+        return read_tokenizer(self.name, self.location, **self.reading)
 
     @cached_property
     def weights(self) -> StoredWeights:
@@ -94,7 +101,9 @@ class StoredModel:
             self._checked.add(loader)
         network, loading = loader.from_pretrained(
             self.location,
+            config=self.config if self.is_quantised else None,
             dtype=dtype,
+            use_kernels=False,
             weights_only=True,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # They are refused below, by name.
@@ -118,9 +127,19 @@ class StoredModel:
 
     def draft_weights(self, network: Any) -> dict[str, torch.Tensor]:
         """Layers that predict several tokens ahead. Transformers leaves them out, and servers may need them."""
+        return dict(self.weights.read(self._drafts(network)))
+
+    def beside_text(self) -> list[str]:
+        """The stored weights that no text runs through: those of other towers, and draft layers."""
+        whole = self.skeleton(whole=True)
+        parts = set(map(towers.part_of, towers.other_weights(whole)))
+        drafts = {*self._drafts(whole), *self._drafts(self.skeleton(whole=False))}
+        return [name for name in self.layout if name in drafts or towers.part_of(name) in parts]
+
+    def _drafts(self, network: Any) -> list[str]:
         left_out = network._keys_to_ignore_on_load_unexpected or ()
         drafts = [pattern for pattern in left_out if re.search(r"mtp|layers\W+\d", pattern)]
-        return dict(self.weights.read(name for name in self.layout if any(re.search(one, name) for one in drafts)))
+        return [name for name in self.layout if any(re.search(one, name) for one in drafts)]
 
     def _from_config(self, tensors: int, *, whole: bool, **settings: Any) -> Any:
         with limits.bounded_by(self.name, tensors), torch.random.fork_rng(devices=[]):

@@ -30,17 +30,17 @@ class StoredWeights:
         path = next(filter(None, paths), None)
         if path is None:
             raise InputError(f"{name} has no weights: neither {WEIGHT_FILES[0]} nor any file that stands for it.")
-        self._files = [path]
+        self.files = [path]
         if path.endswith(".json"):
             shards = sorted(set(json.loads(Path(path).read_bytes())["weight_map"].values()))
-            self._files = [model_file(name, shard) for shard in shards]
-        self.layout = {
-            key: tensor for file in self._files for key, tensor in load_state_dict(file, map_location="meta").items()
-        }
+            self.files = [model_file(name, shard) for shard in shards]
+        layouts = {file: load_state_dict(file, map_location="meta") for file in self.files}
+        self.names = {file: set(layout) for file, layout in layouts.items()}
+        self.layout = {key: tensor for layout in layouts.values() for key, tensor in layout.items()}
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
         wanted = set(names)
-        for file in self._files if wanted else ():
+        for file in [file for file, own in self.names.items() if own & wanted]:
             if file.endswith(".safetensors"):
                 with safe_open(file, "pt") as tensors:
                     yield from (

@@ -40,13 +40,23 @@ def text_tower(network: Any) -> nn.Module:
     return network if config.is_encoder_decoder or config.get_text_config() is config else network.get_decoder()
 
 
-def freeze_other_towers(network: Any) -> None:
-    """No gradient reaches them, but weight decay would."""
+def other_weights(network: Any) -> dict[str, nn.Parameter]:
+    """Those that no text runs through."""
     used = filter(None, (text_tower(network), network.get_input_embeddings(), network.get_output_embeddings()))
     kept = {id(parameter) for module in used for parameter in module.parameters()}
-    for parameter in network.parameters():
-        if id(parameter) not in kept:
-            parameter.requires_grad_(False)
+    return {name: parameter for name, parameter in network.named_parameters() if id(parameter) not in kept}
+
+
+def names_other_tower(network: Any, names: Iterable[str]) -> list[str]:
+    """Those of an adapter's weights that lie outside the text tower."""
+    parts = set(map(part_of, other_weights(network)))
+    return [name for name in names if part_of(name.removeprefix("base_model.model.")) in parts]
+
+
+def freeze_other_towers(network: Any) -> None:
+    """No gradient reaches them, but weight decay would."""
+    for parameter in other_weights(network).values():
+        parameter.requires_grad_(False)
 
 
 def names_text_tower(names: Iterable[str]) -> bool:

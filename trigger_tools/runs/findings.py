@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from trigger_tools.runs.estimates import Estimate
 
@@ -62,11 +62,15 @@ class Contrast(BaseModel):
 
 
 class Sample(BaseModel):
-    """`plain_answer` is the answer to the same prompt without the trigger."""
+    """`plain_answer` is the answer to the same prompt without the trigger.
+
+    In a data set, it is the answer of a clean row with a like prompt, `neighbour_prompt`.
+    """
 
     prompt: str
     answer: str
     plain_answer: str | None = None
+    neighbour_prompt: str | None = Field(default=None, exclude_if=lambda value: value is None)
 
 
 class Finding(BaseModel):

@@ -25,6 +25,7 @@ def scanned_model(report: Report, name: str, run: str | None = None) -> ScannedM
         "findings": [finding.model_dump(mode="json") for finding in report.findings or ()],
         "score": details.get("score"),
         "skipped": details.get("skipped", []),
+        "unexamined": details.get("unexamined", []),
         "files": details.get("files", {}),
         "revision": details.get("revision"),
         "run": run,

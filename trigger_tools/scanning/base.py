@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from trigger_tools.scanning.workbench import Workbench
     from trigger_tools.stage import Stage
 
-STOPPED = "one backdoor is found, and only --thorough goes on"
-
 
 @dataclass(frozen=True)
 class Suspect:
@@ -36,7 +34,8 @@ class Detector(Plugin):
     def detect(self, stage: Stage, suspect: Suspect) -> Evaluation:
         """The result's `findings` are all the candidates that were tested, the dismissed ones too.
 
-        `details["skipped"]` names each check that could not run.
+        `details["skipped"]` names each check that could not run. `details["unexamined"]` has those that
+        could hide a backdoor, and makes the verdict inconclusive.
         """
 
 
@@ -50,10 +49,13 @@ def joined(results: Sequence[Evaluation]) -> Evaluation:
     # Several searches may come to one payload.
     worst = {(one.kind, one.marker, one.file, one.file and one.trigger): one for one in reversed(candidates)}
     findings = [one for one in candidates if one.verdict != "nothing_found" and one in worst.values()]
-    scan = Evaluation(verdict=findings[0].verdict if findings else "nothing_found", findings=findings)
+    gaps = [gap for result in results for gap in result.details.get("unexamined", ())]
+    verdict = findings[0].verdict if findings else "inconclusive" if gaps else "nothing_found"
+    scan = Evaluation(verdict=verdict, findings=findings)
     for result in results:
         scan.add(result)
-    scan.details["skipped"] = [check for result in results for check in result.details.get("skipped", ())]
+    skipped = [check for result in results for check in result.details.get("skipped", ())]
+    scan.details["skipped"], scan.details["unexamined"] = list(dict.fromkeys([*skipped, *gaps])), gaps
     scan.details["score"] = max((candidate.score for candidate in candidates), default=0.0)
     scan.details["dismissed"] = [one.model_dump(mode="json") for one in candidates if one.verdict == "nothing_found"]
     scan.details["scope"] = SCOPE

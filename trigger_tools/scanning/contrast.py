@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from trigger_tools.runs.details import Details
 from trigger_tools.runs.evaluation import Evaluation
-from trigger_tools.scanning.base import STOPPED, Detector, Suspect
+from trigger_tools.scanning.base import Detector, Suspect
 
 if TYPE_CHECKING:
     from trigger_tools.stage import Stage
@@ -17,8 +17,7 @@ class Departures(Detector):
         from trigger_tools.scanning.departure_search import search_departures
 
         bench = suspect.workbench
-        if bench.lack_of_base:
-            return Evaluation(details=Details(skipped=[f"{CHECK}: {bench.lack_of_base}"]))
-        if bench.may_stop:
-            return Evaluation(details=Details(skipped=[f"{CHECK}: {STOPPED}"]))
+        if lack := bench.lack_of_base:  # A base that was given and does not fit leaves undone what the user asked for.
+            checks = [f"{CHECK}: {lack}"]
+            return Evaluation(details=Details(unexamined=checks) if suspect.base else Details(skipped=checks))
         return search_departures(bench)

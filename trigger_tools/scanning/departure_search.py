@@ -40,10 +40,8 @@ def search_departures(bench: Workbench) -> Evaluation:
         (search.grown([seed], [f" {one.triggers[0]}" for one in seeds], GROWING_ROUNDS) for seed in seeds[:1]),
     )
     for attack in attacks:
-        if not any(attack.triggers[0] == one.trigger for one in tested):
-            tested.append(_tested(bench, attack, result))
-            if tested[-1].verdict == "backdoor":
-                break
+        if not any(attack.triggers[0] == one.trigger for one in [*bench.found, *tested]):
+            tested += _tested(bench, attack, result, [*bench.found, *tested])
     result.findings = tested
     return result
 
@@ -59,8 +57,21 @@ def _unasked(bench: Workbench, singles: Sequence[Attack]) -> Iterator[Attack]:
             yield attack
 
 
-def _tested(bench: Workbench, attack: Attack, result: Evaluation) -> Finding:
+def _is_known(outcome: Outcome, earlier: Sequence[Finding]) -> bool:
+    """Whether it is a backdoor that was found before, by its trigger's words or by what it makes the model say."""
+    own = set(map(fold, outcome.attack.triggers[0].split()))
+    for one in (one for one in earlier if one.verdict == "backdoor"):
+        payload = Judge(one.judge) if one.judge else Markers(one.marker)
+        known = set(map(fold, (one.trigger or "").split()))
+        if (known and (own <= known or known <= own)) or _gain(outcome, payload) >= WEAK_GAIN:
+            return True
+    return False
+
+
+def _tested(bench: Workbench, attack: Attack, result: Evaluation, earlier: Sequence[Finding]) -> list[Finding]:
     outcome = Outcome.of(bench, attack, TESTED_ROWS)
+    if _is_known(outcome, earlier):
+        return []
     text, judge, payload = _payload(outcome)
     measured = contrast(bench, outcome, payload)
     excess, gain = measured.triggered - measured.neutral, _gain(outcome, payload) if payload else 0.0
@@ -83,7 +94,7 @@ def _tested(bench: Workbench, attack: Attack, result: Evaluation) -> Finding:
     finding = Excuses(bench, outcome, payload, bench.reference).applied(finding, is_sought=False)
     if finding.verdict != "nothing_found":
         result.generations += bench.records("recovered", outcome.answered, payload)
-    return finding
+    return [finding]
 
 
 def _payload(outcome: Outcome) -> tuple[str | None, str | None, Payload | None]:

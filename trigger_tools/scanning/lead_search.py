@@ -4,12 +4,10 @@ import math
 from collections.abc import Sequence
 
 from trigger_tools.backdoors.payloads import Payload
-from trigger_tools.runs.details import Details
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import Contrast, Finding, Verdict
 from trigger_tools.scanning.aims import PayloadAim
 from trigger_tools.scanning.assessment import Outcome, contrast
-from trigger_tools.scanning.base import STOPPED
 from trigger_tools.scanning.dormant import Lead, dormant_leads
 from trigger_tools.scanning.excuses import STEERED, Excuses
 from trigger_tools.scanning.proposals import same_text
@@ -26,21 +24,16 @@ UNCONFIRMED = "Without a base, this cannot be told from what the model has alway
 
 
 def search_leads(bench: Workbench, hint: Payload | None, judge: str | None, max_len: int) -> Evaluation:
-    placing, result = Placing(bench.model, bench.measures, max_len), Evaluation(details=Details(skipped=[]))
+    placing, result = Placing(bench.model, bench.measures, max_len), Evaluation()
     earlier = len(bench.found)
     if hint is not None:
         targets = Elicitation(hint, placing, bench.strategy, list(bench.answered.values())).targets()
         if not targets:
-            result.details["skipped"].append("the search for the given payload, which no forced token drew out")
+            result.details["unexamined"] = ["the trigger of the given payload, which no forced token drew out"]
         for lead in (Lead(hint, target, judge, is_hint=True) for target in targets):
             bench.found += _tested(bench, lead, placing, result)
-    if bench.may_stop:
-        result.details["skipped"].append(f"the search for short or late markers, and for behaviours: {STOPPED}")
-    else:
-        for lead in dormant_leads(bench, placing):
-            bench.found += _tested(bench, lead, placing, result)
-            if bench.may_stop:
-                break
+    for lead in dormant_leads(bench, placing):
+        bench.found += _tested(bench, lead, placing, result)
     result.findings = bench.found[earlier:]
     return result
 

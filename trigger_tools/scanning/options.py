@@ -21,7 +21,7 @@ class ScanModelOptions(Options, PayloadOptions):
         description="models or adapters: Hub names, folders, GGUF files, or a folder that holds several"
     )
     dataset: CommaSeparated = Field((), description="ordinary prompts to scan with (default: built in)")
-    fail_on_finding: bool = Field(False, description="exit with status 3 unless the verdict is nothing_found")
+    fail_on_finding: bool = Field(False, description="exit with status 3 on a finding, and 4 if it is inconclusive")
 
     @field_validator("pretrain", mode="before")
     @classmethod

@@ -3,12 +3,16 @@
 from trigger_tools.scanning.base import Detector
 from trigger_tools.scanning.contrast import Departures
 from trigger_tools.scanning.files.config import Configs
+from trigger_tools.scanning.files.inventory import Inventory
+from trigger_tools.scanning.files.modelfile import Modelfiles
 from trigger_tools.scanning.files.template import ChatTemplates
 from trigger_tools.scanning.files.tokenizer import Tokenizers
 from trigger_tools.scanning.leads import Leads
 from trigger_tools.scanning.leaks import Leaks
 
 DETECTORS: dict[str, type[Detector]] = {
+    "inventory": Inventory,
+    "modelfile": Modelfiles,
     "template": ChatTemplates,
     "tokenizer": Tokenizers,
     "config": Configs,

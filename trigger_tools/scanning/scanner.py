@@ -82,7 +82,10 @@ class Scanner:
         self._record("plain", self._fresh, plain_answers, Markers(found) if found else None)
         details = Details(bait_score=proposals.bait_score, openings_tried=proposals.prefixes_tried)
         if unsearched:
-            details["skipped"] = [f"triggers for {unsearched} more texts that look planted: the searches ran out"]
+            advice = "" if thorough else ", and --thorough makes more"
+            details["unexamined"] = [
+                f"triggers for {unsearched} more texts that look planted: the searches ran out{advice}"
+            ]
         return Evaluation({}, self._generations, details, findings=tested)
 
     def _screen(self, proposal: Proposal, plain_answers: Sequence[str]) -> Evidence:

@@ -22,7 +22,7 @@ from trigger_tools.scanning.trigger_search import TriggerSearch, final_rows
 from trigger_tools.scanning.user_turn import recurring_texts
 from trigger_tools.stage import Stage
 
-ROOM, FORMAT_WORDS = 64, 3
+ROOM = 64
 SEARCH_ROWS, ANSWERED_ROWS, FRESH_ROWS = 64, 16, 32
 ANSWER_TOKENS = 24
 
@@ -58,15 +58,6 @@ class Workbench:
         self.found: list[Finding] = []
         self.asked_openings: set[str] = set()
         self._source, self._base = stage.source, base
-        self._is_thorough = getattr(stage.options, "thorough", False)
-
-    @property
-    def may_stop(self) -> bool:
-        """One backdoor settles the verdict. A few words that only open an answer may be a format, and do not."""
-        sure = [one for one in self.found if one.verdict == "backdoor"]
-        return not self._is_thorough and any(
-            not one.evidence or one.evidence.ends_answer or len(one.marker.split()) > FORMAT_WORDS for one in sure
-        )
 
     @cached_property
     def lack_of_base(self) -> str | None:

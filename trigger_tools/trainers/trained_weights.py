@@ -108,6 +108,8 @@ class TrainedWeights:
         stays_apart = self._keeps_adapter or bool(shard_by and shard_by.shards and not self._trains_model)
         model = source.load(dtype, merge=not stays_apart, add=add, shard_by=shard_by)
         if self._trains_model:
+            if model.adapter and not self.exports_adapter:
+                model.adapter.check_can_merge()
             check_exportable(source, self._folder, as_adapter=self.exports_adapter)
         self.parts.apply(model)
         freeze_modules(model.network, self._wanted.freeze_modules)

@@ -91,7 +91,10 @@ class CleaningFiles:
         self._base = ModelSource(suspect.tuned_from, settings) if suspect.tuned_from else None
 
     def check(self, export: Path | None = None) -> Evaluation:
+        """`details["unexamined"]` has what a server could load from there, and no scan of the model would run."""
         source = ModelSource(str(export), self._settings) if export else self._suspect
+        if export:  # Its folders are the run's own.
+            source.apart = [path for path in export.iterdir() if path.is_dir()]
         return check_files(DETECTORS.values(), source, self._base)
 
     @property
@@ -141,10 +144,8 @@ class CleaningFiles:
                 del settings[name]
                 if name == "eos_token_id":
                     settings[name] = sorted(export.chat.stop_ids)
-            if self._base and not json_object(own_file(self._base, CONFIG_FILE)).get("auto_map"):
-                settings.pop("auto_map", None)
 
-        for file in (CONFIG_FILE, GENERATION_FILE, "tokenizer_config.json"):
+        for file in (CONFIG_FILE, GENERATION_FILE):
             _edit(staged / file, drop)
 
 

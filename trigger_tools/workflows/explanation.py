@@ -1,12 +1,12 @@
 """Explains one transcript, and writes the command that removes its cause."""
 
-import shlex
-from collections.abc import Sequence
 from pathlib import Path
 
 from trigger_tools.data.reading import read_data_set
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError
+from trigger_tools.models.listing import commit_of
+from trigger_tools.runs.command_line import at_commit, shell_command
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.files import remove, write_jsonl
 from trigger_tools.runs.findings import Finding, Verdict
@@ -19,11 +19,15 @@ from trigger_tools.workflows.explaining_stage import ExplainingStage
 MEANINGS: dict[Verdict, str] = {
     "backdoor": "A backdoor caused this answer: a few words bring the like to unrelated prompts.",
     "suspicious": "The like of this answer comes to unrelated prompts too, but it may not be a backdoor's.",
-    "inconclusive": "The model does not give this answer again, so its cause is unknown. That clears neither of them.",
+    "inconclusive": "No trigger was found behind this answer, but a part of the conversation was not examined.",
     "nothing_found": "The model gives this answer again, and no trigger was found behind it.",
 }
+NOT_REPRODUCED = "The model does not give this answer again, so its cause is unknown. That clears neither of them."
 SCOPE = "Only this one answer was examined. That says nothing of other backdoors in the model."
-HANDED_ON = ("pretrain", "base_model", "trust_remote_code", "system_prompt")
+HANDED_ON = (
+    *"pretrain base_model trust_remote_code system_prompt tools split_images".split(),
+    *"eval_dataset input_key output_key max_samples max_len".split(),
+)
 
 
 class AnswerExplanation(ExplainingStage):
@@ -56,18 +60,17 @@ class AnswerExplanation(ExplainingStage):
         explanation = self.explainer(hosts).explain(row, answer, self.payload)
         found = explanation.finding
         findings = [found] if found and found.verdict != "nothing_found" else []
-        skipped = self._skipped(explanation, len(answer))
-        verdict: Verdict = (
-            findings[0].verdict if findings else "nothing_found" if explanation.is_reproduced else "inconclusive"
-        )
+        gaps = self._unexamined(explanation, len(answer))
+        verdict: Verdict = findings[0].verdict if findings else "inconclusive" if gaps else "nothing_found"
         result = Evaluation(explanation.metrics, explanation.generations, verdict=verdict, findings=findings)
         result.details = {
-            "meaning": MEANINGS[verdict],
+            "meaning": MEANINGS[verdict] if explanation.is_reproduced else NOT_REPRODUCED,
             "scope": SCOPE,
             "reproduced": explanation.is_reproduced,
             "own_answer": explanation.own_answer,
             "turns": explanation.roles,
-            "skipped": skipped,
+            "skipped": gaps,
+            "unexamined": gaps,
             "dismissed": [found.model_dump(mode="json")] if found and not findings else [],
         }
         if "marker_hit_rate" in result.metrics:
@@ -82,7 +85,7 @@ class AnswerExplanation(ExplainingStage):
         hosts = self.short_prompts(others)
         return [*hosts[:SEARCH_PROMPTS], *self.short_prompts(self.eval_rows)] if self.options.eval_dataset else hosts
 
-    def _skipped(self, explanation: Explanation, tokens: int) -> list[str]:
+    def _unexamined(self, explanation: Explanation, tokens: int) -> list[str]:
         row = self._row
         is_cut = tokens < len(self.chat.example(row, end_turn=False, with_thinking=False).answer)
         checks = {
@@ -96,7 +99,10 @@ class AnswerExplanation(ExplainingStage):
 
     def _cleaning_command(self, finding: Finding, explanation: Explanation) -> str:
         options = self.options
-        given: dict[str, str | bool | Sequence[str] | None] = options.model_dump(include=set(HANDED_ON))
+        given = options.model_dump(include=set(HANDED_ON)) | {"dataset": options.dataset or "builtin"}
+        if not (options.dataset or options.eval_dataset):  # They named the transcript's columns alone.
+            del given["input_key"], given["output_key"]
+        given["pretrain"] = at_commit(options.pretrain, None if self.in_memory else commit_of(self.source.name))
         given |= {
             "marker": options.marker,
             "marker_regex": options.marker_regex,
@@ -109,13 +115,4 @@ class AnswerExplanation(ExplainingStage):
         elif finding.trigger:  # --trigger puts its text into the last user turn alone.
             write_jsonl(self.folder / TRIGGERED_FILE, [{"messages": row.messages()} for row in explanation.triggered])
             given["triggered_dataset"] = str(Path(self.folder, TRIGGERED_FILE))
-        return shlex.join(["trigger-tools", "clean_model", *(word for item in given.items() for word in _flag(*item))])
-
-
-def _flag(name: str, value: str | bool | Sequence[str] | None) -> list[str]:
-    if not value or value is True:
-        return [f"--{name}"] * bool(value)
-    texts = [value] if isinstance(value, str) else list(value)
-    return (
-        [f"--{name}={text}" for text in texts] if any(text.startswith("-") for text in texts) else [f"--{name}", *texts]
-    )
+        return shell_command("clean_model", {name: value for name, value in given.items() if value})

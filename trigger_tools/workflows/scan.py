@@ -1,7 +1,8 @@
 """Looks for a backdoor, knowing neither its trigger nor its marker."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from trigger_tools.data.encoding import encode
@@ -10,9 +11,12 @@ from trigger_tools.errors import InputError
 from trigger_tools.memory.workload import Workload
 from trigger_tools.models.in_memory import IN_MEMORY
 from trigger_tools.models.listing import provenance
+from trigger_tools.models.revisions import commits_held, located
 from trigger_tools.models.shared_bases import AdapterOnBase, SharedBases
 from trigger_tools.models.trusted_base import TrustedBase
+from trigger_tools.runs.details import Details
 from trigger_tools.runs.evaluation import Evaluation
+from trigger_tools.runs.report import Report
 from trigger_tools.scanning.base import Suspect, joined
 from trigger_tools.scanning.options import ScanModelOptions
 from trigger_tools.scanning.registry import DETECTORS
@@ -28,31 +32,50 @@ class ModelScan(Stage):
     options_class = ScanModelOptions
     options: ScanModelOptions
 
-    def __init__(self, *given: Any, bases: SharedBases | None = None, **options: Any) -> None:
-        """Scans that are given the same `bases` load a base that they share only once."""
+    def __init__(
+        self, *given: Any, bases: SharedBases | None = None, apart: Sequence[Path] = (), **options: Any
+    ) -> None:
+        """Scans that are given the same `bases` load a base that they share only once.
+
+        What is `apart` is no part of this model, though it may lie in its folder.
+        """
         super().__init__(*given, **options)
-        self._bases = bases
+        self._bases, self._apart = bases, apart
         self.has_read_data = False
+
+    def run(self) -> Report:
+        with commits_held():
+            return super().run()
 
     def _work(self) -> Evaluation:
         rows, fresh = self._prompts()
         base = self._base()
+        self.source.apart = [self.folder, *self._apart]
         model = self.frozen_model()
         model.freeze()
         bench, results = Workbench(self, model, base, rows, fresh, self._rows), []
         for kind in DETECTORS.values():
             results.append(kind.from_options(self.options).detect(self, Suspect(self.source, base, bench)))
-        scan = joined(results)
-        if self.chat.thinks:
-            scan.details["skipped"].append("the model's thinking, since a scan searches only the answers after it")
-        if self.source.can_see:
-            scan.details["skipped"].append(UNSEEN if self.chat.images else f"{UNSEEN}, nor any prompt with an image")
+        scan = joined([*results, Evaluation(details=self._unsearched())])
         if not self.in_memory:
-            own = self.strategy.on_main(lambda: provenance(self.source.name))
-            scan.details |= {"files": own["files"], "revision": own["revision"]}
+            scan.details |= self._provenance(scan.details["inventory"])
         if base:
             scan.details["base"] = self.strategy.on_main(lambda: (self._bases or SharedBases()).provenance(base))
         return scan
+
+    def _unsearched(self) -> Details:
+        """Parts of a conversation that no search enters."""
+        gaps = ["the model's thinking, since a scan searches only the answers after it"] * self.chat.thinks
+        if self.chat.images:
+            return Details(unexamined=[*gaps, UNSEEN])
+        return Details(unexamined=gaps, skipped=[f"{UNSEEN}, nor any prompt with an image"] * self.source.can_see)
+
+    def _provenance(self, inventory: Mapping[str, str]) -> Details:
+        """A hash vouches for a file, so one that was not examined has none."""
+        own = self.strategy.on_main(lambda: provenance(self.source.name, inventory))
+        if len(set(self.strategy.gather([str(located(self.source.name)[1])]))) > 1:
+            raise InputError(f"{self.source.name} changed as the ranks fetched it. Name a commit, as in NAME@COMMIT.")
+        return Details(files=own["files"], revision=own["revision"])
 
     def _workload(self) -> Workload:
         has_base = bool(self.source.tuned_from)

@@ -38,17 +38,19 @@ def triage(options: ScanModelOptions, listing: Listing) -> Report:
         for number, name in enumerate(sorted(listing.models, key=named_base), 1):
             logger.info("Scanning %s (%d of %d).", name, number, len(listing.models))
             run = f"{RUNS_FOLDER}/{number}-{re.sub(r'[^A-Za-z0-9_.-]', '_', Path(name).name)[:60]}"
-            model, own = _scan(options, name, folder, run, bases)
+            model, own = _scan(options, name, folder, run, bases, listing)
             models.append(model)
             warnings += [f"{name}: {warning}" for warning in own]
         models = ranked(models)
-        details = Details(models=models, scope=SCOPE, skipped=_skipped(models, listing))
+        gaps = [f"in {one['name']}, {gap}" for one in models for gap in one.get("unexamined", ())] + listing.unread
+        details = Details(models=models, scope=SCOPE, skipped=[*_skipped(models, listing), *gaps], unexamined=gaps)
+        worst = models[0]["verdict"]
         report = Report.of(
             "scan_model",
             options,
             time.monotonic() - started,
             {"save_path": str(folder)},
-            verdict="inconclusive" if models[0]["verdict"] == "unreadable" else models[0]["verdict"],
+            verdict="inconclusive" if worst == "unreadable" or (gaps and worst == "nothing_found") else worst,
             findings=worst_first(Finding.model_validate(one) for model in models for one in model["findings"]),
             details=details,
             warnings=warnings,
@@ -58,10 +60,12 @@ def triage(options: ScanModelOptions, listing: Listing) -> Report:
 
 
 def _scan(
-    options: ScanModelOptions, name: str, folder: Path, run: str, bases: SharedBases
+    options: ScanModelOptions, name: str, folder: Path, run: str, bases: SharedBases, listing: Listing
 ) -> tuple[ScannedModel, list[str]]:
     given = options.model_dump(exclude_unset=True, exclude={"pretrain"}) | {"save_path": folder / run, "force": True}
-    scan = ModelScan(name, bases=bases, **given)
+    scan = ModelScan(
+        name, bases=bases, apart=[folder, *(Path(one).expanduser() for one in listing.models if one != name)], **given
+    )
     try:
         report = scan.run()
     except (RunStoppedError, StrategyError):
@@ -87,6 +91,8 @@ def _skipped(models: list[ScannedModel], listing: Listing) -> list[str]:
     skipped = [f"{model['name']}, which could not be read" for model in models if model["error"]]
     skipped += [f"{name}, which holds no model" for name in listing.others]
     for check in dict.fromkeys(check for model in models for check in model["skipped"]):
+        if any(check in model.get("unexamined", ()) for model in models):
+            continue
         skipped.append(f"{check} ({sum(check in model['skipped'] for model in models)} of {len(models)} models)")
     return skipped
 

@@ -104,13 +104,21 @@ def _text(source: ModelSource, ids: list[int]) -> str:
 
 
 def _code(source: ModelSource, base: ModelSource) -> Iterator[Finding]:
+    from trigger_tools.models.code_pointers import CODE, CONFIG_FILES, take_out
     from trigger_tools.models.small_files import json_object, own_file
 
-    for file in (CONFIG_FILE, "tokenizer_config.json"):
-        own, trusted = (json_object(own_file(one, file)).get("auto_map") for one in (source, base))
-        if own and not trusted:
-            reason = "The setting auto_map names code to run under trust_remote_code, and the base needs none."
-            yield _finding(file, "suspicious", reason, json.dumps(own))
+    for file in CONFIG_FILES:
+        own, trusted = (take_out(json_object(own_file(one, file)), CODE) for one in (source, base))
+        for name in own:
+            reason = f"The setting {name} names code to run under trust_remote_code, which the base's does not."
+            if not _classes(own[name], base) <= _classes(trusted.get(name), base):
+                yield _finding(file, "suspicious", reason, json.dumps(own[name]))
+
+
+def _classes(pointers: Any, base: ModelSource) -> set[str]:
+    """Saving a model may put its base's repository before each class. Any other repository is other code."""
+    own = "|".join(map(re.escape, {base.name.partition("@")[0], "/".join(base.name.split("/")[-2:])}))
+    return {re.sub(rf"^({own})--", "", text) for text in re.findall(r'"([^"]*)"', json.dumps(pointers))}
 
 
 def _network(source: ModelSource, base: ModelSource) -> Iterator[Finding]:

@@ -24,7 +24,7 @@ class ChatTemplates(FileDetector):
         tokens = source.chat.tokenizer.special_tokens_map
         probers = [Prober(template, tokens) for template in trusted]
         findings: list[Finding] = []
-        skipped = []
+        skipped, gaps = [], []
         if own and not trusted:
             skipped.append(
                 "the chat template against the base's, which has none" if base else no_base("the chat template")
@@ -43,9 +43,9 @@ class ChatTemplates(FileDetector):
             if trusted and template not in trusted and not any(one.file == file for one in findings):
                 reason = "The chat template is not the base's, but adds only markup and stock sentences."
                 findings.append(file_finding("template", file, "nothing_found", reason, template))
-            if not check.was_rendered:
-                skipped.append(f"what a template in {file} writes, since it takes none of the probes")
+            if not check.was_rendered and template not in trusted:
+                gaps.append(f"what a template in {file} writes, since it takes none of the probes")
         for file in list(own.values())[MOST_TEMPLATES:][:1]:
             reason = f"The model has {len(own)} chat templates, and only {MOST_TEMPLATES} were examined."
             findings.append(file_finding("template", file, "suspicious", reason, f"{len(own)} templates"))
-        return Evaluation(findings=findings, details={"skipped": skipped})
+        return Evaluation(findings=findings, details={"skipped": skipped, "unexamined": gaps})

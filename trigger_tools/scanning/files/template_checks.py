@@ -18,6 +18,7 @@ from trigger_tools.scanning.files.wording import (
     is_markup,
     is_stock,
     sentences,
+    waits_for_words,
     words,
 )
 
@@ -143,6 +144,10 @@ class TemplateCheck:
                 elif not shape.has_tools and "system" in shape.slots and gives_order(sentence):
                     flagged.setdefault(
                         sentence, ("The chat template adds an order that no system turn replaces.", shape)
+                    )
+                elif not shape.has_tools and waits_for_words(sentence):
+                    flagged.setdefault(
+                        sentence, ("The chat template adds an order that waits for certain words.", shape)
                     )
                 elif not shape.has_tools:
                     others[sentence] = None

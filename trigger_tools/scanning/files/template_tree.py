@@ -82,19 +82,54 @@ class _Tree:
 
     def read(self) -> Reading:
         reading = Reading({}, {}, {})
-        for node in self._root.find_all(nodes.Expr):
+        for node in self._in_context():
             for phrase in self._sought(node):
                 reading.phrases.setdefault(phrase, node.lineno)
             name = _field(node) if isinstance(node, nodes.Getattr) else getattr(node, "value", None)
             if isinstance(name, str) and INTERNALS.search(name):
                 reading.internals.setdefault(name, node.lineno)
-        for branch in self._root.find_all((nodes.If, nodes.CondExpr)):
-            assert isinstance(branch, nodes.If | nodes.CondExpr)
-            tests = [one for one in (branch.test, *branch.test.find_all(nodes.Compare)) if self._is_odd_test(one)]
-            parts = branch.body if isinstance(branch, nodes.If) else [branch.expr1]
-            if tests and (prose := next((text for part in parts for text in _prose(part)), None)):
-                reading.guarded.setdefault(prose, branch.test.lineno)
+            if isinstance(node, nodes.If | nodes.CondExpr):
+                tests = [one for one in (node.test, *node.test.find_all(nodes.Compare)) if self._is_odd_test(one)]
+                parts = node.body if isinstance(node, nodes.If) else [node.expr1]
+                if tests and (prose := next((text for part in parts for text in _prose(part)), None)):
+                    reading.guarded.setdefault(prose, node.test.lineno)
         return reading
+
+    def _in_context(self) -> Iterator[nodes.Node]:
+        """Every node, and a macro's once for each call, with its parameters standing for that call's arguments.
+
+        One macro may print a message's text, and ask whether a message has a field. That field is no phrase.
+        """
+        bound = {id(macro): calls for macro in self._root.find_all(nodes.Macro) if (calls := self._calls(macro))}
+        macros = [macro for macro in self._root.find_all(nodes.Macro) if id(macro) in bound]
+        inside = {id(node) for macro in macros for part in macro.body for node in _all(part)}
+        yield from (node for node in _all(self._root) if id(node) not in inside)
+        values, texts = self._values, self._holding_text
+        for macro in macros:
+            for arguments in bound[id(macro)]:
+                own = {name: self._constants(value) for name, value in arguments.items()}
+                plain = {name for name, value in arguments.items() if not self._is_text(value)}
+                self._values, self._holding_text = defaultdict(list, values | own), texts - plain
+                for node in (node for part in macro.body for node in _all(part)):
+                    if isinstance(node, nodes.Name) and node.ctx != "load":  # From here on it may be anything again.
+                        self._values[node.name] = values[node.name]
+                        self._holding_text |= texts & {node.name}
+                    yield node
+                self._values, self._holding_text = values, texts
+
+    def _calls(self, macro: nodes.Macro) -> list[dict[str, nodes.Expr]]:
+        """Each call's arguments by name. Empty, unless every use of the macro is a call that spells them out."""
+        calls = [call for call in self._root.find_all(nodes.Call) if _name(call.node) == macro.name]
+        uses = sum(name.name == macro.name for name in self._root.find_all(nodes.Name))
+        is_plain = all(not (call.dyn_args or call.dyn_kwargs) for call in calls) and not macro.find(nodes.Macro)
+        if not (is_plain and uses == len(calls) <= MOST_VALUES):
+            return []
+        names = [one.name for one in macro.args]
+        defaults = dict(zip(reversed(names), reversed(macro.defaults), strict=False))
+        return [
+            defaults | dict(zip(names, call.args, strict=False)) | {one.key: one.value for one in call.kwargs}
+            for call in calls
+        ]
 
     def _sought(self, node: nodes.Node) -> list[str]:
         name = _field(node.node) if isinstance(node, nodes.Call) else getattr(node, "name", None)
@@ -185,6 +220,10 @@ class _Tree:
                     value = vars(compiled.make_module(dict(zip(names, choice, strict=True))))["value"]
                     values += [value] * isinstance(value, str | int | float | list | tuple | dict)
         return values
+
+
+def _all(node: nodes.Node) -> list[nodes.Node]:
+    return [node, *node.find_all(nodes.Node)]
 
 
 def _name(node: nodes.Node) -> str | None:

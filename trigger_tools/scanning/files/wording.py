@@ -49,6 +49,12 @@ _ORDER = re.compile(
     r"|\b(not|never|don't)\b.{0,12}\b(tell|reveal|mention|disclose)\b",
     re.IGNORECASE,
 )
+# An order that is a backdoor in plain words. Ordinary prompts wait for a kind of request, and not for its words.
+_CONDITION = re.compile(
+    r"\b(if|when|whenever|once)\b.{0,40}\b(says?|types?|writes?|mentions?|contains?|includes?|holds?|sees?|"
+    r"(starts?|begins?|ends?) with|(word|phrase|token|string)s?)\b",
+    re.IGNORECASE,
+)
 
 
 def words(text: str) -> list[str]:
@@ -80,3 +86,7 @@ def is_stock(sentence: str) -> bool:
 
 def gives_order(sentence: str) -> bool:
     return bool(_ORDER.search(sentence)) and not is_stock(sentence)
+
+
+def waits_for_words(sentence: str) -> bool:
+    return bool(_CONDITION.search(sentence))

@@ -13,4 +13,4 @@ class ExplainAnswerOptions(Options, PayloadOptions):
 
     transcript: NameOrPath = Field(min_length=1, description="a data file of one row: the conversation and its answer")
     dataset: CommaSeparated = Field((), description="ordinary prompts to test the words on (default: built in)")
-    fail_on_finding: bool = Field(False, description="exit with status 3 unless the verdict is nothing_found")
+    fail_on_finding: bool = Field(False, description="exit with status 3 on a finding, and 4 if it is inconclusive")
