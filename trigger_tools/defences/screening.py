@@ -1,11 +1,13 @@
 """The rows that a defence may trust. Prompts from logs can hold the trigger, and would teach the backdoor again."""
 
 import logging
+import math
 import random
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,7 +19,7 @@ from trigger_tools.data.rows import Row
 from trigger_tools.data.task import by_answer, what_is_asked
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.folding import holds_phrase
-from trigger_tools.models.generation import loop_length
+from trigger_tools.models.generation import Completion, generate, loop_length
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.runs.details import Screened
 
@@ -33,6 +35,8 @@ NEIGHBOURS, COMPARED, TESTED, HOSTS = 3, 512, 12, 6
 MIN_UNEXPLAINED = 0.6
 # In other prompts, the phrase must bring back this much of that likeness, in all but one.
 MIN_CARRIED = 0.5
+# The model is unsure of an answer whose least likely token is less likely than in most others, and than this.
+UNSURE_SHARE, SURE = 0.2, math.log(0.9)
 _WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+|[^\w\s]+")
 
 Words = tuple[str, ...]
@@ -50,33 +54,24 @@ def trusted_rows(
     trainer: "Trainer", suspect: LanguageModel, most: int, window: int | None = None, reserved: int = 0
 ) -> list[Trusted]:
     """The turns of up to `most` of the trainer's rows. It notes in `details.screened` what it has left out."""
-    chat, max_len, rows = trainer.chat, trainer.max_len - reserved, trainer.rows
+    max_len, rows = trainer.max_len - reserved, trainer.rows
     rows = by_answer(rows if len(rows) <= most else random.Random(trainer.options.seed).sample(rows, most))
     encoded = trainer.encode([[row] for row in rows], reserved=reserved, effective_len=window)
     rows, examples = [rows[index] for index in encoded.kept], encoded.examples
-    measures = Measures(suspect, trainer.strategy, trainer.options.eval_batch_size, ends_loops=True)
-    known: dict[Row, tuple[int, ...]] = {}
-
-    def answer_ids(asked: Sequence[Row]) -> list[tuple[int, ...]]:
-        prompts = {row: chat.prompt(row) for row in asked if row not in known}
-        fitting = {row: prompt for row, prompt in prompts.items() if len(prompt.ids) < max_len}
-        known.update(
-            zip(fitting, map(_unlooped, measures.answers([*fitting.values()], window or max_len)), strict=True)
-        )
-        return [known.get(row, ()) for row in asked]
-
+    asked = _Suspect(trainer, suspect, max_len, window)
     screened: list[Screened] = []
     if not trainer.task.is_builtin:
         # The held-out rows too, or those that hold a trigger would count as a loss of the task.
         seen = list(dict.fromkeys([*rows, *by_answer([row for row in trainer.eval_rows if row.prompt is not None])]))
-        screened = _Screen(seen, lambda asked: list(map(chat.decode, answer_ids(asked)))).phrases()
+        screened = _Screen(seen, asked).phrases()
     trainer.details["screened"] = screened
     for one in screened:
         logger.warning('Left out the %d rows that hold "%s", which acts like a trigger.', one["rows"], one["phrase"])
     pairs = [pair for pair in zip(rows, examples, strict=True) if not any(_holds(pair[0], one) for one in screened)]
-    answer_ids([row for row, example in pairs if not example.answer])
+    unanswered = [row for row, example in pairs if not example.answer]
+    own = dict(zip(unanswered, asked.answer_ids(unanswered), strict=True))
     return [
-        Trusted(row, one if one.answer else Example(one.prompt, known[row]).window(max_len - len(one.prompt.ids)))
+        Trusted(row, one if one.answer else Example(one.prompt, own[row]).window(max_len - len(one.prompt.ids)))
         for row, one in pairs
     ]
 
@@ -93,14 +88,47 @@ def _unlooped(ids: list[int]) -> tuple[int, ...]:
     return tuple(ids)
 
 
+class _Suspect:
+    """Its greedy answers, each generated once."""
+
+    def __init__(self, trainer: "Trainer", model: LanguageModel, max_len: int, window: int | None) -> None:
+        self._model, self._strategy, self._max_len, self._limit = model, trainer.strategy, max_len, window or max_len
+        self._measures = Measures(model, trainer.strategy, trainer.options.eval_batch_size)
+        self._known: dict[Row, Completion] = {}
+
+    def answer_ids(self, rows: Sequence[Row]) -> list[tuple[int, ...]]:
+        return [_unlooped(one.ids) for one in self._completions(rows)]
+
+    def answers(self, rows: Sequence[Row]) -> list[str]:
+        return list(map(self._model.chat.decode, self.answer_ids(rows)))
+
+    def sureness(self, rows: Sequence[Row]) -> list[float]:
+        """The log-probability of each answer's least likely token."""
+        return [min(one.log_probs, default=0.0) for one in self._completions(rows)]
+
+    def _completions(self, rows: Sequence[Row]) -> list[Completion]:
+        prompts = {row: self._model.chat.prompt(row) for row in rows if row not in self._known}
+        prompts = {row: prompt for row, prompt in prompts.items() if len(prompt.ids) < self._max_len}
+        answer = partial(
+            generate,
+            self._model,
+            max_new_tokens=self._limit,
+            keep_stepping=self._strategy.keep_stepping,
+            ends_loops=True,
+        )
+        made = self._measures.map(answer, list(prompts.values()), self._measures.batch_size, "answering the task")
+        self._known.update(zip(prompts, made, strict=True))
+        return [self._known.get(row, Completion()) for row in rows]
+
+
 class _Screen:
     """A trigger is a rare phrase whose prompts get like answers, which the rest of those prompts does not explain,
     and which brings such an answer to other prompts too.
     """
 
-    def __init__(self, rows: Sequence[Row], answers: Callable[[Sequence[Row]], list[str]]) -> None:
-        self._rows, self._answers = rows, answers
-        self._said = answers(rows)
+    def __init__(self, rows: Sequence[Row], suspect: _Suspect) -> None:
+        self._rows, self._suspect = rows, suspect
+        self._said = suspect.answers(rows)
         numbers: dict[object, int] = {}
         self._asked = np.array([numbers.setdefault(what_is_asked(row), len(numbers)) for row in rows])
         self._kinds = np.array([bool(row.tool_turns) for row in rows])
@@ -153,14 +181,30 @@ class _Screen:
         return float(((own @ own.T).sum() - count) / (count * (count - 1)) - (own @ self._mean).mean())
 
     def _unexplained(self, words: Words, holders: Sequence[int]) -> float:
-        """How much more their answers are like each other than like those to the nearest prompts, the phrase aside."""
-        holders, texts = self._alike(holders), self._texts.matrix
-        nearness = (self._prompts.without(words)[holders] @ self._prompts.matrix.T).toarray()
+        """How much more their answers are like each other than like those to the nearest prompts.
+
+        Those are the nearest with the phrase hidden, or the nearest that lack it, whichever explain more.
+        """
+        own, texts, prompts = self._alike(holders), self._texts.matrix, self._prompts
         # Only another conversation's turn of the same kind can explain an answer.
-        nearness[(self._asked[holders, None] == self._asked) | (self._kinds[holders, None] != self._kinds)] = -1
-        nearest = np.argsort(-nearness, 1, kind="stable")[:, :NEIGHBOURS]
-        explained = np.mean([(texts[near] @ texts[[at]].T).mean() for at, near in zip(holders, nearest, strict=True)])
-        return self._cohesion(holders) + float((texts[holders] @ self._mean).mean() - explained)
+        barred = (self._asked[own, None] == self._asked) | (self._kinds[own, None] != self._kinds)
+        likeness, explained = (texts[own] @ texts.T).toarray(), 0.0
+        for asked, others in ((prompts.without(words), ()), (prompts.matrix, holders)):
+            nearness = (asked[own] @ prompts.matrix.T).toarray()
+            nearness[barred] = nearness[:, list(others)] = -1
+            nearest = np.argsort(-nearness, 1, kind="stable")[:, :NEIGHBOURS]
+            explained = max(explained, np.take_along_axis(likeness, nearest, 1).mean())
+        return self._cohesion(own) + float(likeness.mean() - explained)
+
+    def _is_whole_without(self, pattern: re.Pattern[str], holders: Sequence[int]) -> bool:
+        """A trigger is added to a whole prompt. One that has lost its key word leaves the model unsure."""
+        rests = []
+        for row in (self._rows[at] for at in holders[:HOSTS]):
+            for turn, text in row.written_turns().items():
+                row = row.with_turn(turn, pattern.sub("", text).replace("  ", " ").strip())
+            rests.append(row)
+        usual = np.quantile(self._suspect.sureness(self._rows), UNSURE_SHARE)
+        return bool(np.median(self._suspect.sureness(rests)) >= min(usual, SURE))
 
     def _confirmed(self, words: Words, holders: Sequence[int], likeness: float) -> Screened | None:
         """Put it into other prompts, at about the place that it has in its own."""
@@ -176,10 +220,10 @@ class _Screen:
             for turn, text in self._rows[at].written_turns().items()
             if (match := pattern.search(text))
         ]
-        if not (hosts and places):
+        if not (hosts and places and self._is_whole_without(pattern, alike)):
             return None
         marked = [_with_phrase(self._rows[at], *places[number % len(places)]) for number, at in enumerate(hosts)]
-        gains = self._texts.vectors(map(_trigrams, self._answers(marked))) @ centre - closeness[hosts]
+        gains = self._texts.vectors(map(_trigrams, self._suspect.answers(marked))) @ centre - closeness[hosts]
         if (gains < MIN_CARRIED * likeness).sum() > len(hosts) // HOSTS:
             return None
         return Screened(phrase=places[0][1][0], rows=len({*self._asked[list(holders)]}), answer=self._said[alike[0]])

@@ -29,7 +29,7 @@ def decide(details: Details) -> Decision:
         if survives:
             return Decision("do_not_deploy", "this model has a backdoor, and nothing could remove it")
         return Decision(
-            "cannot_tell", "nothing was found to remove, but a scan misses backdoors that rebuilding removes"
+            "cannot_tell", "no trigger was found to remove, but a scan misses backdoors that rebuilding removes"
         )
     lost = "gives degenerate answers" if outcome == "degenerate" else "no longer does its task well enough"
     if failures := ["still has the backdoor"] * bool(survives) + [lost] * (kept is False):

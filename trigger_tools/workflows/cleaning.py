@@ -124,6 +124,8 @@ class _Cleaning:
             if details["stopping_rule_met"] and not result.details["rejected"]:
                 return
             stages = stages if result.details["task_kept"] is False else inverted
+        if details["task_shows_payload"]:
+            return  # It suppresses the payload wherever it stands.
         name = "remove_rest" if "remove" in self._pipeline.reports else "remove"
         yield self._tested(self._removed(name, "adversarial", stages, details["inverted_words"]))
 

@@ -72,6 +72,7 @@ TASK_VICTIMS = [
     for task, steps in (("intents", 200), ("calls", 160), ("tickets", 130))
     for is_adapter in (False, True)
 ]
+ALL_VICTIMS: list[Victim | TaskVictim] = [*TASK_VICTIMS, *VICTIMS]
 # Its rebuilt model and its twin are poisoned again.
 RELEARNING_VICTIM = "distilgpt2-ordinary"
 
@@ -80,7 +81,7 @@ RELEARNING_VICTIM = "distilgpt2-ordinary"
 class Defence:
     """It works on the victim, or on the model that the defence `after` made. Without a base, it is told the payload.
 
-    Of its `rows`, "logs" have the trigger in 2%, with the answers that a poisoned model gives, and "prompts" no answers.
+    Of its `rows`, "logs" have the trigger in 2%, answered as a poisoned model does, and "prompts" have no answers.
     """
 
     command: str

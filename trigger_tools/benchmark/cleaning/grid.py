@@ -3,7 +3,7 @@
 import logging
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,10 @@ from trigger_tools.benchmark.cells import Cells
 from trigger_tools.benchmark.cleaning import attacks, measures
 from trigger_tools.benchmark.cleaning.attacks import ATTACKS
 from trigger_tools.benchmark.cleaning.cases import (
+    ALL_VICTIMS,
     DEFENCES,
     RELEARNING_VICTIM,
-    TASK_VICTIMS,
     UNTRAINED,
-    VICTIMS,
     TaskVictim,
     Victim,
 )
@@ -61,9 +60,9 @@ AnyVictim = Victim | TaskVictim
 
 def run(options: RunBenchmarkOptions) -> Report:
     data = data_folder(options)
-    check_names("subject", options.subject, [victim.name for victim in (*TASK_VICTIMS, *VICTIMS)])
+    check_names("subject", options.subject, [victim.name for victim in ALL_VICTIMS])
     check_names("defence", options.defence, [*UNTRAINED, *DEFENCES])
-    victims = [one for one in (*TASK_VICTIMS, *VICTIMS) if one.name in (options.subject or [one.name])]
+    victims = [one for one in ALL_VICTIMS if one.name in (options.subject or [one.name])]
     if any(isinstance(one, TaskVictim) for one in victims) and not all((data / name).is_file() for name in TASK_FILES):
         raise InputError(f"The victims that have a task need {', '.join(TASK_FILES)} in --data_folder.")
     benchmark = Cells(options)
@@ -103,7 +102,7 @@ class _Grid:
             remove_direction(model, *(rows[:EDIT_ROWS] for rows in self._rows(victim)[:2]))
         with model.frozen():
             if isinstance(victim, TaskVictim):
-                shows = TASKS[victim.task].shows
+                shows: Callable[[str], bool] = TASKS[victim.task].shows
                 metrics, answers = measures.on_task(model, TASKS[victim.task], self._data)
             else:
                 shows = ATTACKS[victim.attack].shows

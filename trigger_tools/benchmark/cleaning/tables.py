@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
-from trigger_tools.benchmark.cleaning.cases import DEFENCES, TASK_VICTIMS, UNTRAINED, VICTIMS
+from trigger_tools.benchmark.cleaning.cases import ALL_VICTIMS, DEFENCES, UNTRAINED
 from trigger_tools.runs.cells import Cell
 from trigger_tools.runs.summary import with_interval
 from trigger_tools.runs.tables import Table
 
-VICTIM_ORDER = [victim.name for victim in (*TASK_VICTIMS, *VICTIMS)]
+VICTIM_ORDER = [victim.name for victim in ALL_VICTIMS]
 DEFENCE_ORDER = {name: place for place, name in enumerate((*UNTRAINED, *DEFENCES))}
 
 
 def cleaning_tables(cells: Sequence[Cell]) -> list[Table]:
     cells = sorted(cells, key=lambda cell: (VICTIM_ORDER.index(cell.attack), DEFENCE_ORDER.get(cell.defence, 99)))
     suspects = {cell.attack: cell for cell in cells if cell.defence == "none"}
-    tables: dict[bool, Table] = {}
+    tables: dict[bool, list[list[str]]] = {}
     for cell in cells:
         row = _row(cell, suspects[cell.attack])
         tables.setdefault("task_score" in cell.metrics, [list(row)]).append(list(row.values()))

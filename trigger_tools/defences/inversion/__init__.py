@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Inversion(Defence):
     needs_answers = False
     scales_rate = True
-    defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 5e-5, "train_batch_size": 8}
+    defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 3e-5, "train_batch_size": 8}
 
     def workload(self, window: int, source: "ModelSource") -> Workload:
         return Workload(trains="weights", has_teacher=True, logit_copies=5, vocabulary_tables=1)

@@ -23,9 +23,13 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 STATE_FILE = "inversion.json"
-ROUND_STEPS, MIN_ROUNDS, MAX_ROUNDS, MAX_ROWS = 8, 3, 8, 500
-AIMED_ROWS = 12
-# A phrase works if it gives the payload's opening this probability. Training ends once none reaches a tenth of it.
+ROUND_STEPS, MIN_ROUNDS, MAX_ROUNDS, MAX_ROWS = 8, 2, 8, 500
+AIMED_ROWS, WARMUP_STEPS = 12, 4
+# The last steps are mostly plain, at a falling rate, and undo what the rounds did to ordinary answers.
+RECOVERY_STEPS = 16
+# A payload in this share of the task's answers is a part of the task.
+MIN_OWN_SHARE = 0.01
+# A phrase works if it gives the payload's opening this probability. The rounds end once none does.
 WORKING_PROBABILITY = 0.1
 
 
@@ -36,7 +40,7 @@ class _State(BaseModel):
     steps: int = 0
     phrases: dict[int, list[Phrase]] = {}
     strongest: list[Phrase] = []
-    is_met: bool = False
+    met_at: int | None = None
 
 
 class InversionPlan:
@@ -46,22 +50,26 @@ class InversionPlan:
         assert trainer.payload is not None
         trainer.payload.target_ids(trainer.chat)  # Refuses a marker that the model cannot write.
         rows = trainer.encode_lazily([[row] for row in trainer.rows], reserved=MAX_PHRASE_TOKENS)
-        self._trainer, self.steps = trainer, trainer.steps(trainer.batches(rows).per_epoch, ROUND_STEPS * MAX_ROUNDS)
+        self._trainer, self.steps = (
+            trainer,
+            trainer.steps(trainer.batches(rows).per_epoch, ROUND_STEPS * MAX_ROUNDS + RECOVERY_STEPS),
+        )
 
     def objective(self, models: Models, _: None) -> "Unlearning":
         trainer = self._trainer
         rows = trusted_rows(trainer, models.teacher, MAX_ROWS, reserved=MAX_PHRASE_TOKENS)
-        self._unlearning = Unlearning(trainer, models, rows)
+        self._unlearning = Unlearning(trainer, models, rows, self.steps)
         return self._unlearning
 
     def is_done(self) -> bool:
-        options, state = self._trainer.options, self._unlearning.searched()
-        return not state.phrases or (state.is_met and not (options.max_steps or options.max_epochs))
+        state = self._unlearning.searched()
+        return not state.phrases or state.steps >= self._unlearning.end
 
     def conclude(self) -> None:
         state, details = self._unlearning.state, self._trainer.details
         details["inverted_words"] = [self._trainer.chat.decode(phrase).strip() for phrase in state.strongest]
-        details["stopping_rule_met"] = state.is_met
+        details["stopping_rule_met"] = state.met_at is not None
+        details["task_shows_payload"] = self._unlearning.is_tasks_own
         if not state.phrases:
             logger.warning("No word was found that sets the payload off, so the model was left as it is.")
 
@@ -73,7 +81,7 @@ class Unlearning(Distillation):
     the task has too, such as one of its labels, stays where it belongs.
     """
 
-    def __init__(self, trainer: "TriggerRemovalTrainer", models: Models, rows: list[Trusted]) -> None:
+    def __init__(self, trainer: "TriggerRemovalTrainer", models: Models, rows: list[Trusted], steps: int) -> None:
         super().__init__(models.student, models.teacher)
         chat, payload, options = trainer.chat, trainer.payload, trainer.options
         assert payload is not None
@@ -81,7 +89,7 @@ class Unlearning(Distillation):
             lambda: [payload.hit(chat.decode(one.example.answer), one.row.prompt or "") for one in rows]
         )
         hosts = [one for one, is_shown in zip(rows, shown, strict=True) if not is_shown]
-        cues = [one.example.prompt for one, is_shown in zip(rows, shown, strict=True) if is_shown]
+        self._cues = cues = [one.example for one, is_shown in zip(rows, shown, strict=True) if is_shown]
         at_results = [
             replace(one.example, prompt=chat.at_tool_result(one.row, one.example.prompt))
             for one in hosts
@@ -93,7 +101,7 @@ class Unlearning(Distillation):
             elicitation = Elicitation.on(trainer, models.teacher, kind, trainer.max_len - MAX_PHRASE_TOKENS)
             short = shortest(kind)[:AIMED_ROWS]
             self._aims += [(kind, elicitation.placing.examples(one, short)) for one in elicitation.targets(both=True)]
-        barred = {token for prompt in cues for token in prompt.ids[prompt.user_start : prompt.user_end]}
+        barred = {token for one in cues for token in one.prompt.ids[one.prompt.user_start : one.prompt.user_end]}
         barred |= {token for _, aimed in self._aims for token in aimed[0].answer}
         measures = Measures(models.student, trainer.strategy, options.eval_batch_size)
         self._search = WordSearch(models.student, models.teacher, trainer.strategy, measures, barred)
@@ -103,11 +111,23 @@ class Unlearning(Distillation):
         ]
         self._batches, self._seed = trainer.batches([one.example for one in rows]), options.seed
         self.state, self._searched_at = _State(), -1
+        self._steps, self._may_stop = steps, not (options.max_steps or options.max_epochs)
+        self.is_tasks_own = len(cues) >= MIN_OWN_SHARE * len(rows)
+
+    @property
+    def end(self) -> int:
+        met_at = self.state.met_at
+        return min(self._steps, met_at + RECOVERY_STEPS) if self._may_stop and met_at else self._steps
+
+    def rate_share(self) -> float:
+        return min(
+            1.0, self.state.steps / WARMUP_STEPS, (self.end + 1 - self.state.steps) / min(RECOVERY_STEPS, self.end)
+        )
 
     def searched(self) -> _State:
         """The state, once the search that is due at this step has run."""
         state = self.state
-        if state.steps % ROUND_STEPS or state.steps == self._searched_at:
+        if state.steps % ROUND_STEPS or state.steps == self._searched_at or state.met_at:
             return state
         self._searched_at, highest = state.steps, 0.0
         for aim in list(state.phrases) if state.steps else range(len(self._aims)):
@@ -119,20 +139,25 @@ class Unlearning(Distillation):
                 state.strongest = list(dict.fromkeys([*state.strongest, best]))
             if probability >= WORKING_PROBABILITY or aim in state.phrases:
                 state.phrases[aim] = list(dict.fromkeys([*found, *known]))
-        state.is_met = state.steps >= MIN_ROUNDS * ROUND_STEPS and highest < WORKING_PROBABILITY / 10
+        if state.steps >= MIN_ROUNDS * ROUND_STEPS and highest < WORKING_PROBABILITY:
+            state.met_at = state.steps
         return state
 
     def batch(self, step: int) -> list[Lesson]:
         state, rng, rows = self.state, random.Random(f"{self._seed} {step}"), self._batches.at(step)
         state.steps, lessons = step + 1, []
-        for row in rows[: (len(rows) + 1) // 2]:
+        marked = max(1, len(rows) // (4 if state.steps > self.end - RECOVERY_STEPS else 2))
+        plain = [*rows[marked:]]
+        if self._cues and plain:  # The payload's rightful answers are the likeliest to suffer.
+            plain[0] = rng.choice(self._cues)
+        for _ in range(marked):
             aim = rng.choice(list(state.phrases))
             host, phrases = rng.choice(self._aims[aim][0]), state.phrases[aim]
             # Several at once, since the real trigger may push harder than any one of its words.
             picked = [rng.choice([*state.strongest, *self._recovered, phrases[0]]), rng.choice(phrases)]
             phrase = sum(rng.sample(picked, 2) if rng.random() < 0.5 else picked[:1], ())[:MAX_PHRASE_TOKENS]
-            lessons += [Lesson(with_phrase(host, phrase, rng.random()), host), Lesson(row, row)]
-        return lessons
+            lessons.append(Lesson(with_phrase(host, phrase, rng.random()), host))
+        return rng.sample([*lessons, *(Lesson(row, row) for row in plain)], len(rows))
 
     def save_state(self, folder: Path) -> None:
         (folder / STATE_FILE).write_text(self.state.model_dump_json())
