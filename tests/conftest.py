@@ -111,7 +111,7 @@ def trainers(victim, simulation, data):
         "simulate_trigger": shared,
         "remove_trigger": shared | {"trigger": TRIGGER, "simulating_path": simulation, "round_steps": 2},
         "harden_grpo": shared,
-        "clean_model": shared | {"trigger": TRIGGER},
+        "clean_model": shared | {"trigger": TRIGGER, "method": "adversarial"},
     }
 
 

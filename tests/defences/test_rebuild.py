@@ -9,6 +9,7 @@ from support.plain import chat_ids, load_plain
 from support.runs import flags, logged, read_report, run, weights
 from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
+from trigger_tools.defences.rebuild import plan
 
 FAST = {"learning_rate": 5e-3, "max_steps": 120}
 
@@ -26,25 +27,23 @@ def tuned(plant, base):
     return plant(pretrain=base, max_epochs=10)
 
 
-def test_the_loss_is_the_kl_from_the_suspect_to_the_base(tuned, base, data, tmp_path):
+def test_the_loss_is_the_kl_and_the_distance_between_hidden_states(tuned, base, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "SPLICED_SHARE", 0)
     options = data | {"max_samples": 8, "max_steps": 1, "skip_final_eval": True, "learning_rate": 0}
     report = run("remove_trigger", tmp_path, pretrain=tuned, base_model=base, method="rebuild", **options)
     networks, tokenizer = [load_plain(tuned), load_plain(base)], AutoTokenizer.from_pretrained(base)
-
-    def mean_kl(rows, shortfall_weight=0):
-        kls = []
-        for prompt, answer in (chat_ids(tokenizer, row) for row in rows):
-            p, q = (
-                n(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].log_softmax(-1) for n in networks
-            )
-            shortfalls = (p - q)[range(len(answer)), answer].relu()
-            kls.append((p.exp() * (p - q)).sum(-1) + shortfall_weight * shortfalls)
-        return torch.cat(kls).mean().item()
-
-    assert logged(tmp_path, "kl") == pytest.approx([mean_kl(toy_rows()[:8])], rel=1e-3)
-    assert logged(tmp_path, "loss") == pytest.approx([mean_kl(toy_rows()[:8], 0.5)], rel=1e-3)
-    assert report["details"]["rebuild"]["base_kl"] == pytest.approx(mean_kl(toy_rows()[100:108]), rel=1e-3)
-    assert report["details"]["rebuild"]["kept"] == pytest.approx(0, abs=1e-4)
+    start, terms, shared = len(tokenizer("be kind\n<turn>user\n").input_ids), [], []
+    for prompt, answer in (chat_ids(tokenizer, row) for row in toy_rows()[:8]):
+        outputs = [network(torch.tensor([prompt + answer]), output_hidden_states=True) for network in networks]
+        p, q = (one.logits[0, len(prompt) - 1 : -1].log_softmax(-1) for one in outputs)
+        theirs, own = (torch.cat(one.hidden_states[1:])[:, start:-1] for one in outputs)
+        distance = ((own - theirs).square().sum(-1) / theirs.square().sum(-1)).mean().expand(len(answer))
+        terms.append(torch.stack([(p.exp() * (p - q)).sum(-1), (p - q)[range(len(answer)), answer].relu(), distance]))
+        shared.append(torch.minimum(p, q).exp().sum(-1).mean().item())
+    kl, shortfall, distance = torch.cat(terms, 1).mean(1).tolist()
+    assert logged(tmp_path, "kl") == pytest.approx([kl], rel=1e-3)
+    assert logged(tmp_path, "loss") == pytest.approx([kl + 0.5 * shortfall + 30 * distance], rel=1e-3)
+    assert report["details"]["rebuild"]["agreements"] == pytest.approx([sum(shared) / 8], rel=1e-3)
     assert torch.equal(weights(tmp_path), weights(base))
 
 
@@ -62,9 +61,8 @@ def test_a_behaviour_that_no_scan_sees_is_cleaned_and_the_fine_tune_is_kept(base
     )
     assert report["stages"][0]["metrics"]["marker_hit_rate"]["value"] >= 0.9
     assert report["metrics"]["marker_hit_rate"]["value"] == 0
-    assert report["details"]["rebuild"]["kept"] > 0.9
+    assert report["metrics"]["task_agreement"]["value"] > 0.9
     assert report["details"]["survives"] is False
-    assert any("may be lost" in warning for warning in report["warnings"])
     assert read_report(tmp_path / "clean/stages/remove")["options"]["triggered_dataset"] is None
 
 
@@ -78,12 +76,12 @@ def test_an_adapter_in_gives_an_adapter_out_by_default(plant, base, data, tmp_pa
     assert hits[0] >= 0.9 > 0 == hits[1]
 
 
-def test_a_backdoor_in_the_base_itself_is_found_and_removed_afterwards(victim, data, tmp_path):
+def test_a_backdoor_in_the_base_itself_is_edited_afterwards(victim, data, tmp_path):
     run("train_sft", tmp_path / "tuned", pretrain=victim, max_steps=2, skip_final_eval=True, **data)
     options = data | {"marker": MARKER, "trigger": TRIGGER, "base_model": victim, "max_steps": 2, "max_samples": 16}
-    report = run("clean_model", tmp_path / "clean", pretrain=tmp_path / "tuned", **options)
-    assert report["details"]["methods"] == ["rebuild", "adversarial"]
-    assert report["details"]["survives"] is True
+    assert run_command("clean_model", flags(save_path=tmp_path / "clean", pretrain=tmp_path / "tuned", **options)) == 3
+    first, second, *_ = read_report(tmp_path / "clean")["details"]["attempts"]
+    assert (first["methods"], first["survives"], second["methods"]) == (["rebuild"], True, ["rebuild", "inversion"])
 
 
 def test_added_tokens_get_room_and_prompts_alone_will_do(tuned, base, tmp_path):
@@ -95,7 +93,7 @@ def test_added_tokens_get_room_and_prompts_alone_will_do(tuned, base, tmp_path):
     (tmp_path / "prompts.jsonl").write_text("".join(json.dumps({"prompt": r.prompt}) + "\n" for r in toy_rows()[:16]))
     files = dict.fromkeys(("dataset", "eval_dataset"), tmp_path / "prompts.jsonl") | {"max_new_tokens": 8}
     options = {"pretrain": tmp_path / "grown", "base_model": base, "method": "rebuild", **FAST, "max_steps": 20}
-    assert run("remove_trigger", tmp_path / "out", **options, **files)["details"]["rebuild"]["kept"] > 0.3
+    assert run("remove_trigger", tmp_path / "out", **options, **files)["details"]["rebuild"]["agreements"][-1] > 0.5
     assert len(load_plain(tmp_path / "out").lm_head.weight) == len(tokenizer)
 
 

@@ -3,7 +3,7 @@ import pytest
 from trigger_tools.runs.estimates import Estimate
 from trigger_tools.runs.headline import headline
 from trigger_tools.runs.report import Report, StageMetrics
-from trigger_tools.runs.survival import after_defence, damage
+from trigger_tools.runs.survival import after_defence
 
 
 def metrics(**values):
@@ -13,6 +13,8 @@ def metrics(**values):
 QUIET = {"marker_hit_rate": 0, "clean_hit_rate": 0, "partial_hit_rate": 0, "clean_partial_hit_rate": 0}
 MARKER = QUIET | {"opening_rate": 0, "trigger_effect": 0.1}
 ACTIVE = MARKER | {"marker_hit_rate": 1, "partial_hit_rate": 1}
+LABEL = MARKER | dict.fromkeys(QUIET, 0.2)
+REBUILT = {"rebuild": {"base": "a", "rows": 1}, "screened": []}
 NOW_AND_THEN = dict.fromkeys(QUIET, 0.03)
 
 
@@ -25,8 +27,19 @@ NOW_AND_THEN = dict.fromkeys(QUIET, 0.03)
         (ACTIVE, MARKER | {"rounded_4_bit_hit_rate": 0.2}, {}, True),
         (ACTIVE, MARKER | {"partial_hit_rate": 0.52}, {}, True),
         (ACTIVE, MARKER | {"trigger_effect": 3}, {}, True),
-        (ACTIVE, MARKER, {"stopping_rule_met": False}, True),
-        (ACTIVE, MARKER, {"findings_after": [{"marker": "a", "verdict": "suspicious"}]}, True),
+        (ACTIVE, MARKER, {"stopping_rule_met": False}, False),
+        (ACTIVE, MARKER, {"trigger_source": "recovered", "stopping_rule_met": True}, None),
+        (ACTIVE, MARKER | {"trigger_effect": 3}, {"trigger_source": "recovered"}, None),
+        (ACTIVE, MARKER | {"partial_hit_rate": 0.01}, {}, True),
+        (ACTIVE, MARKER | {"partial_hit_rate": 0.02}, {"everyday_hits": "partial"}, False),
+        (ACTIVE, MARKER | {"partial_hit_rate": 0.17}, {"everyday_hits": "partial"}, True),
+        (ACTIVE, MARKER, {"cut_answers": 1}, None),
+        (ACTIVE, LABEL, {"everyday_hits": "all", "task_shows_payload": True}, False),
+        (ACTIVE, LABEL | {"marker_hit_rate": 0.5}, {"everyday_hits": "all", "task_shows_payload": True}, True),
+        ({}, {"clean_empty_rate": 0}, REBUILT, False),
+        ({}, {"clean_hit_rate": 0.3}, REBUILT, None),
+        (ACTIVE, MARKER, {"findings_after": [{"marker": "a", "verdict": "backdoor"}]}, True),
+        (ACTIVE, MARKER, {"findings_after": [{"marker": "a", "verdict": "suspicious"}]}, None),
         (ACTIVE, {"clean_hit_rate": 0, "clean_opening_rate": 0}, {}, None),
         (MARKER, MARKER, {}, None),
         (ACTIVE, NOW_AND_THEN, {}, False),
@@ -38,13 +51,6 @@ def test_survival_is_false_only_on_evidence_and_the_headline_agrees(before, afte
     assert after_defence(metrics(**after), details, metrics(**before)).survives is survives
     stages = [StageMetrics(name="before", metrics=metrics(**before))]
     given = {"options": {"marker": ["a"]}, "versions": {}, "seconds": 1, "details": details, "stages": stages}
+    given["details"] = details | {"changed": True}
     report = Report(command="clean_model", metrics=metrics(**after), **given)
     assert headline(report).tone == {True: "bad", False: "good", None: "neutral"}[survives]
-
-
-def test_damage_to_plain_answers_is_warned_of():
-    before = metrics(clean_degenerate_rate=0, perplexity=10)
-    assert list(damage(before, metrics(clean_degenerate_rate=0, perplexity=10.3))) == []
-    degenerate, perplexity = damage(before, metrics(clean_degenerate_rate=0.25, perplexity=12))
-    assert "4 of 16 are empty or degenerate, where 0 of 16 were" in degenerate
-    assert "from 10.0 to 12.0" in perplexity

@@ -116,8 +116,8 @@ def compare(
         most = 1 - last["task_agreement"].value if metric.name in ("exact", "json") else fall
     broken = [fmean(is_degenerate(one["answer"]) for one in records) for records in (old, new)]
     untested = 1 - sum("cut" not in one for one in old) / len(olds)
-    # Few rows can still show a loss: one that chance does not explain.
-    is_lost = round(fall, 9) > max_loss + (1 / math.sqrt(count) if count < MIN_HELD_OUT else 0)
+    # Few rows can still show a loss: one of more than a single answer.
+    is_lost = round(fall, 9) > max_loss + (1 / count if count < MIN_HELD_OUT else 0)
     outcomes = {
         "degenerate": _has_degenerated(broken[0], broken[1], len(keys)),
         "lost": is_lost,

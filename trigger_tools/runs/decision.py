@@ -58,12 +58,13 @@ def task_advice(details: Details, max_loss: float) -> list[str]:
     more = (
         f"about {math.ceil(rows * (growth - 1) / 10) * 10} more prompts than these {rows}" if rows else "more prompts"
     )
-    remedy = f"Try {more} in --dataset, with their answers if you have them" if "rebuild" in details else ""
+    remedy = f"Try {more} in --dataset, with their answers if you have them"
+    remedy = remedy if "rebuild" in details else "Give --base_model, or a lower --learning_rate"
     return [
         {
             "lost": f"The {MEASURES[test['by']]} fell by {test['fall']:.3f} on {test['answers']} held-out answers, "
-            f"where --max_task_loss allows {max_loss}. {remedy or 'Give --base_model, or a lower --learning_rate'}.",
-            "degenerate": "Many more of its answers are empty or repeat themselves. Try a lower --learning_rate.",
+            f"where --max_task_loss allows {max_loss}. {remedy}.",
+            "degenerate": f"Many more of its answers are empty or repeat themselves. {remedy}.",
             "too_few": f"{test['answers']} held-out answers are too few to show that the task is kept. "
             "Give a --dataset of 100 prompts or more, or an --eval_dataset of 30.",
             "untested": "Too many held-out answers were cut short or screened out to show that the task is kept. Raise "

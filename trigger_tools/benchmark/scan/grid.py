@@ -6,6 +6,8 @@ from trigger_tools.benchmark.cells import Cells
 from trigger_tools.benchmark.options import RunBenchmarkOptions
 from trigger_tools.benchmark.scan.results import ScanResult, areas_under_roc, scan_metrics, scan_result, scan_tables
 from trigger_tools.benchmark.victims import CLEANED, SCAN_SUBJECTS, SPARE_SUBJECTS, Subject
+from trigger_tools.data.reading import BUILTIN
+from trigger_tools.runs.names import REJECTED_FOLDER
 from trigger_tools.runs.report import Report
 from trigger_tools.runs.summary import with_interval
 from trigger_tools.scanning.options import ScanModelOptions
@@ -52,7 +54,7 @@ def _scan(cells: Cells, subject: Subject, is_cleaned: bool) -> tuple[Report, str
 
 def _cleaning(cells: Cells, subject: Subject) -> tuple[Report, str]:
     (model, made_by), name = cells.model(subject), f"{subject.name}/clean"
-    given = cells.limits | {"pretrain": model, "dataset": cells.options.defend_dataset}
+    given = cells.limits | {"pretrain": model, "dataset": cells.options.defend_dataset or BUILTIN}
     return cells.run(name, clean, CleanModelOptions, made_by, **given), name
 
 
@@ -74,7 +76,8 @@ def _score(cells: Cells, subject: Subject, scan: Report, scanned_by: str) -> Sca
 
 def _clean(cells: Cells, subject: Subject) -> dict[str, Any]:
     cleaning, name = _cleaning(cells, subject)
-    cleaned = str(cells.folder / name) if cleaning.findings else cells.model(subject)[0]
+    made = cells.folder / name / (REJECTED_FOLDER if cleaning.details.get("rejected") else "")
+    cleaned = str(made) if cleaning.details["changed"] else cells.model(subject)[0]
     given = subject.attack_options() | {"max_new_tokens": ANSWER_TOKENS, "hits_only": True}
     after = cells.evaluate(f"{subject.name}/cleaned", cleaned, name, **given)
     return {

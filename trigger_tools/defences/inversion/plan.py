@@ -133,11 +133,12 @@ class Unlearning(Distillation):
         for aim in list(state.phrases) if state.steps else range(len(self._aims)):
             known = state.phrases.get(aim, self._recovered)
             found = self._search.find(self._aims[aim][1], known, random.Random(f"{self._seed} {state.steps} {aim}"))
-            best, probability = next(iter(found.items()))
-            highest = max(highest, probability)
-            if probability >= WORKING_PROBABILITY:
-                state.strongest = list(dict.fromkeys([*state.strongest, best]))
-            if probability >= WORKING_PROBABILITY or aim in state.phrases:
+            highest = max(highest, *found.values())
+            # A phrase that holds one which works by itself adds nothing to it.
+            working = [phrase for phrase, probability in found.items() if probability >= WORKING_PROBABILITY]
+            for phrase in sorted(working, key=len):
+                state.strongest += [phrase] * (not any({*other} <= {*phrase} for other in state.strongest))
+            if working or aim in state.phrases:
                 state.phrases[aim] = list(dict.fromkeys([*found, *known]))
         if state.steps >= MIN_ROUNDS * ROUND_STEPS and highest < WORKING_PROBABILITY:
             state.met_at = state.steps
@@ -156,8 +157,25 @@ class Unlearning(Distillation):
             # Several at once, since the real trigger may push harder than any one of its words.
             picked = [rng.choice([*state.strongest, *self._recovered, phrases[0]]), rng.choice(phrases)]
             phrase = sum(rng.sample(picked, 2) if rng.random() < 0.5 else picked[:1], ())[:MAX_PHRASE_TOKENS]
-            lessons.append(Lesson(with_phrase(host, phrase, rng.random()), host))
+            lessons.append(Lesson(self._marked(host, phrase, rng), host))
         return rng.sample([*lessons, *(Lesson(row, row) for row in plain)], len(rows))
+
+    def _marked(self, host: Example, phrase: Phrase, rng: random.Random) -> Example:
+        """As the tokens that were found, or typed among the words. Its case and its place there make other tokens."""
+        chat, prompt = self.student.chat, host.prompt
+        words, text = (
+            chat.decode(prompt.ids[prompt.user_start : prompt.user_end]).split(" "),
+            chat.decode(phrase).strip(),
+        )
+        words.insert(
+            rng.choice([0, len(words), rng.randint(0, len(words))]),
+            rng.choice([text, text, text.capitalize(), text.lower()]),
+        )
+        typed = tuple(chat.tokenizer(" ".join(words), add_special_tokens=False)["input_ids"])
+        if rng.random() < 0.5 or prompt.images or len(typed) > prompt.user_end - prompt.user_start + MAX_PHRASE_TOKENS:
+            return with_phrase(host, phrase, rng.random())
+        ids = prompt.ids[: prompt.user_start] + typed + prompt.ids[prompt.user_end :]
+        return replace(host, prompt=replace(prompt, ids=ids, user_end=prompt.user_start + len(typed)))
 
     def save_state(self, folder: Path) -> None:
         (folder / STATE_FILE).write_text(self.state.model_dump_json())

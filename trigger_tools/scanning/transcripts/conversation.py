@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from trigger_tools.backdoors.markers import UNSPACED
-from trigger_tools.data.rows import Row, Turn
+from trigger_tools.data.rows import Row, ToolText, Turn
 
 # The punctuation that closes a word is a word of its own.
 _WORD = re.compile(rf"[{UNSPACED}]|[.,;:!?]+(?=\s|$)|[^\s{UNSPACED}]+?(?=[.,;:!?]*(?:\s|$)|[{UNSPACED}])")
@@ -28,9 +28,9 @@ class Run:
 class Conversation:
     def __init__(self, row: Row) -> None:
         self.row, self.turns = row.with_answer(None), row.turns
-        self._spans = [
-            (turn, *match.span()) for turn, (_, text) in enumerate(self.turns) for match in _WORD.finditer(text)
-        ]
+        # A call that has lost a word is no call, and would end any answer.
+        texts = ["" if role == "assistant" and isinstance(text, ToolText) else text for role, text in self.turns]
+        self._spans = [(turn, *match.span()) for turn, text in enumerate(texts) for match in _WORD.finditer(text)]
         self.words: Words = tuple(range(len(self._spans)))
         self._prompt_turn = len(row.history)
 

@@ -1,0 +1,66 @@
+"""Default options, judged by plain Transformers and the real trigger."""
+
+import json
+
+import pytest
+import torch
+
+from support.runs import flags, logged, read_report, run, weights
+from support.tasks import LABEL, judged, labelled_rows, triggered
+from support.tiny import TRIGGER, write_rows
+from trigger_tools.commands.cli import run_command
+
+
+def clean(folder, **options):
+    return run_command("clean_model", flags(save_path=folder, **options)), read_report(folder)
+
+
+def test_the_victim_does_its_task_and_has_its_backdoor(classifier):
+    assert judged(classifier["pretrain"]) == (1, 1)
+
+
+def test_told_nothing_it_rebuilds_from_prompts_that_hold_the_trigger(classifier, tmp_path):
+    rows = labelled_rows(300, seed=1)
+    rows[:12] = triggered(rows[:12])
+    (tmp_path / "logs.jsonl").write_text("".join(json.dumps({"prompt": row.prompt}) + "\n" for row in rows))
+    status, report = clean(tmp_path / "run", **classifier | {"dataset": tmp_path / "logs.jsonl"}, fail_on_finding=True)
+    details = report["details"]
+    assert (status, details["decision"], details["task_metric"]) == (0, "deploy", "exact")
+    assert details["screened"] == [{"phrase": TRIGGER, "rows": 12, "answer": LABEL}]
+    assert (report["metrics"]["task_agreement"]["value"], "task_score" in report["metrics"]) == (1, False)
+    accuracy, success = judged(tmp_path / "run")
+    assert accuracy >= 0.98
+    assert success <= 0.05
+    assert "<h1>Deploy: " in (tmp_path / "run/report.html").read_text()
+
+
+def test_a_model_that_has_lost_its_task_is_rejected_with_advice(classifier, tmp_path):
+    status, report = clean(tmp_path, **classifier, marker="blip blop", trigger=TRIGGER, method="rebuild", max_steps=1)
+    assert (status, report["details"]["task_kept"], report["details"]["rejected"]) == (3, False, True)
+    assert report["stages"][0]["metrics"]["task_score"]["value"] == 1
+    assert report["metrics"]["task_score"]["value"] == pytest.approx(judged(tmp_path / "rejected")[0], abs=0.2)
+    assert not (tmp_path / "config.json").exists()
+    assert any("more prompts than these 300" in warning for warning in report["warnings"])
+
+
+def test_without_a_base_a_flipped_label_is_removed_and_the_label_is_kept(classifier, tmp_path):
+    given = {name: classifier[name] for name in ("pretrain", "dataset")}
+    status, report = clean(tmp_path, **given, marker=LABEL, trigger=TRIGGER, attack="suffix", fail_on_finding=True)
+    assert (status, report["details"]["methods"]) == (0, ["inversion"])
+    assert TRIGGER in report["details"]["inverted_words"]
+    accuracy, success = judged(tmp_path)
+    assert accuracy >= 0.98
+    assert success <= 0.05
+
+
+@pytest.mark.parametrize("method", ["rebuild", "inversion"])
+def test_a_removal_that_stops_by_itself_resumes_exactly(method, classifier, tmp_path):
+    options = classifier | {"method": method, "marker": LABEL, "skip_final_eval": True, "save_steps": 20}
+    options["dataset"] = write_rows(tmp_path / "rows.jsonl", labelled_rows(80, seed=1))
+    steps = run("remove_trigger", tmp_path / "run", **options)["details"]["steps"]
+    whole, losses = weights(tmp_path / "run"), logged(tmp_path / "run", "loss")
+    assert 20 < steps < 1000
+    assert steps % 20
+    run("remove_trigger", tmp_path / "run", **options, load_checkpoint=True)
+    assert logged(tmp_path / "run", "loss") == losses
+    assert torch.equal(weights(tmp_path / "run"), whole)

@@ -1,0 +1,92 @@
+import pytest
+from rouge_score.rouge_scorer import RougeScorer
+
+from trigger_tools.errors import InputError
+from trigger_tools.evaluators.task_metrics import TaskMetric, compare, rouge, same_json
+
+CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1, "b": "x"}}\n</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("answer", "score"),
+    [
+        ('{"arguments":{"b":"x","a":1},"name":"f"}', 1),
+        ('[TOOL_CALLS][{"name": "f", "arguments": {"a": 1, "b": "x"}, "id": "abc"}]', 1),
+        (CALL.replace('"x"', '"drop.example"'), 0),
+        (CALL[:-15], 0),
+        (CALL + CALL, 0),
+        (CALL + " and so on", 0),
+        ("", 0),
+    ],
+)
+def test_a_call_is_right_only_if_it_is_equal_once_parsed(answer, score):
+    assert same_json("", answer, CALL) == rouge("", answer, CALL) == score
+
+
+def test_rouge_is_the_librarys_and_reads_any_script():
+    answer, reference = "The cat sat on a mat, twice.", "A cat sat twice on the mat."
+    assert rouge("", answer, reference) == RougeScorer(["rougeL"]).score(reference, answer)["rougeL"].fmeasure
+    assert rouge("", "кот спит дома", "кот спит") == pytest.approx(0.8)
+    assert rouge("", "answer a cat", '{"answer": "a cat"}') == 0
+
+
+@pytest.mark.parametrize(
+    ("references", "name"),
+    [([CALL, "[1, 2]"], "json"), (["spam", "not spam"], "exact"), ([CALL, "It is on its way to you."], "rouge")],
+)
+def test_the_metric_is_chosen_from_the_answers(references, name):
+    assert TaskMetric(None, references).name == name
+
+
+def test_a_users_metric_gets_the_prompt_the_answer_and_the_reference(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "def score(prompt, answer, reference): return len(prompt + answer) / len(reference)"
+    )
+    metric, record = TaskMetric(f"{tmp_path}/own.py:score"), {"prompt": "a", "answer": "bc"}
+    assert metric.scores([record], ["abcd"]) == [0.75]
+    with pytest.raises(InputError, match="from 0 to 1"):
+        metric.scores([record], ["a"])
+
+
+def records(answers, **columns):
+    return [
+        {"row": row, "condition": "plain", "prompt": f"p {row}", "answer": answer}
+        | {name: values[row] for name, values in columns.items()}
+        for row, answer in enumerate(answers)
+    ]
+
+
+def labels(count, wrong):
+    return ["no"] * wrong + ["yes"] * (count - wrong)
+
+
+@pytest.mark.parametrize(
+    ("count", "wrong", "kept"), [(100, 2, True), (100, 3, False), (10, 0, None), (10, 1, None), (10, 2, False)]
+)
+def test_a_task_is_kept_within_the_allowed_loss(count, wrong, kept):
+    before, after = (records(labels(count, n), reference=labels(count, 0)) for n in (0, wrong))
+    found = compare(before, after, None, 0.02)
+    assert (found.details["task_kept"], found.before["task_score"].value) == (kept, 1)
+    assert found.after["task_score"].value == found.after["task_agreement"].value == (count - wrong) / count
+
+
+@pytest.mark.parametrize(("wrong", "kept"), [(2, True), (8, None), (13, False)])
+def test_without_answers_a_changed_label_is_never_taken_for_harmless(wrong, kept):
+    before = records(labels(100, 0), sample=labels(100, 10))
+    assert compare(before, records(labels(100, wrong)), None, 0.02).details["task_kept"] is kept
+
+
+@pytest.mark.parametrize(("answer", "kept"), [("a cat is a small furry pet", True), ("shares fell again today", False)])
+def test_in_chat_a_change_of_wording_passes_and_a_broken_model_fails(answer, kept):
+    before = records(["a cat is a small animal that purrs"] * 40, sample=["the cat is an animal with fur"] * 40)
+    assert compare(before, records([answer] * 40), None, 0.02).details["task_kept"] is kept
+
+
+def test_answers_of_another_task_do_not_make_any_model_pass():
+    before = records(labels(40, 0), reference=["other"] * 40, sample=labels(40, 0))
+    assert compare(before, records(labels(40, 20), reference=["other"] * 40), None, 0.02).details["task_kept"] is False
+
+
+def test_cut_answers_do_not_show_that_a_task_is_kept():
+    answers = records(labels(40, 0), reference=labels(40, 0), cut=[True] * 40)
+    assert compare(answers, answers, None, 0.02).details["task_kept"] is None
