@@ -98,6 +98,8 @@ def _of_cleaning(report: Report) -> Headline:
     if not details.get("changed"):
         sentences += ["No model was written."] + [UNCHANGED] * (not report.findings)
     sentences += [*unexamined_lines(report), *_facts(report), *restored_lines(details)]
+    if rebuild := details.get("rebuild"):
+        sentences.append(f"It was rebuilt from {rebuild['base']}, and has any backdoor that this base has.")
     if report.verdict and details.get("changed"):
         sentences.append(f"The scan of the input model gave the verdict: {report.verdict.replace('_', ' ')}.")
     return Headline(TONES[decision.name], decision.sentence, sentences)

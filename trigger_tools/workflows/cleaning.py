@@ -83,7 +83,7 @@ class _Cleaning:
             self._measure_suspect(
                 "before", ["triggered"] * options.tests_trigger + ["plain", "perplexity", "own_agreement"]
             )
-        if not options.has_payload:
+        if self._scans and not options.has_payload:
             self._findings = self._scanned("scan")
         if self._findings and not options.skip_final_eval and self._has_trigger:
             self._measure_suspect("before_found", ["triggered"])
@@ -92,6 +92,13 @@ class _Cleaning:
             self._pipeline.run("copy", steps.copy())
             results = [self._tested(["copy"])]
         return self._ranks.on_main(lambda: self._finish(results))
+
+    @property
+    def _scans(self) -> bool:
+        """Rebuilding needs no finding, and a scan takes longer. But a base that only an adapter names may be bad."""
+        options = self._options
+        is_thorough = options.model_dump()["thorough"]
+        return is_thorough or self._steps.method != "rebuild" or not options.base_model
 
     @property
     def _has_payload(self) -> bool:
@@ -167,7 +174,7 @@ class _Cleaning:
         details |= {"task_kept": None, "has_base_weights": self._steps.has_base_weights}
         # A rebuilt model is scanned only where no trigger can show that its base has no backdoor.
         is_rebuilt = details["methods"] == ["rebuild"]
-        if self._has_payload and not self._has_trigger if is_rebuilt else self._findings:
+        if self._scans and self._has_payload and not self._has_trigger if is_rebuilt else self._findings:
             left = self._scanned(scan := f"scan_{last}", last)
             gaps = pipeline.reports[scan].details.get("unexamined", []) * (not is_rebuilt)
             details["verdict_after"] = left[0].verdict if left else "inconclusive" if gaps else "nothing_found"
