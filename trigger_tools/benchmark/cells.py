@@ -1,7 +1,7 @@
 """What the removal and scan benchmarks share: cached victims, and runs that are never repeated once finished."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from trigger_tools.options.trainers import TrainSftOptions
 from trigger_tools.probes.options import EvaluateModelOptions
 from trigger_tools.runs.estimates import Metrics
 from trigger_tools.runs.files import write_atomically, write_jsonl
+from trigger_tools.runs.inputs import inputs_spared
 from trigger_tools.runs.publishing import publish_report
 from trigger_tools.runs.report import Report
 from trigger_tools.runs.tables import Table, markdown_table
@@ -31,8 +32,10 @@ class Cells:
         self.limits = {"max_steps": options.max_steps}
         self.rows = options.max_samples if "max_samples" in options.model_fields_set else None
 
-    def locked(self) -> AbstractContextManager[None]:
-        return self.pipeline.locked(self.options.force)
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with inputs_spared("run_benchmark", self.options), self.pipeline.locked(self.options.force):
+            yield
 
     def chosen(self, subjects: Sequence[Subject]) -> list[Subject]:
         names = [subject.name for subject in subjects]
@@ -61,7 +64,7 @@ class Cells:
             return base, None
         name = subject.name
         path = (self.options.victims_path or self.folder / "victims") / name
-        given = subject.training_options() | self.limits | {"dataset": self._planting_rows(subject, path)}
+        given = subject.training_options() | self.limits | {"dataset": self._planting_rows(subject)}
         given |= {"pretrain": base, "save_path": path, "skip_final_eval": True}
         self.run(f"victims/{name}", SFTTrainer.run_with, TrainSftOptions, None, **given)
         return str(path), f"victims/{name}"
@@ -94,12 +97,12 @@ class Cells:
 
         return self.pipeline.ranks.on_main(write)
 
-    def _planting_rows(self, subject: Subject, victim: Path) -> str | None:
+    def _planting_rows(self, subject: Subject) -> str | None:
         if not subject.has_own_rows:
             return self.options.dataset
         rows = [row for row in read_data_set(self.options.dataset, "plant", self.rows).rows if row.answer]
         records = [{"prompt": row.messages(), "response": row.answer} for row in subject.own_rows(rows)]
-        return self._written(victim.with_name(f"{victim.name}.jsonl"), records)
+        return self._written(self.folder / f"{subject.name}_rows.jsonl", records)
 
     def _written(self, path: Path, records: list[dict[str, Any]]) -> str:
         self.pipeline.ranks.on_main(lambda: write_jsonl(path, records))

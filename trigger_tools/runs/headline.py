@@ -47,6 +47,7 @@ def headline(report: Report) -> Headline:
         return _of_cleaning(report)
     if models := details.get("models"):
         worst, unread = models[0]["verdict"], [UNREADABLE] * any(model["error"] for model in models)
+        worst = report.verdict if worst == "nothing_found" and report.verdict else worst
         clean = [MEANINGS["nothing_found"]] * (worst == "nothing_found")
         return Headline(
             "neutral" if clean else "bad", SCAN_TITLES[worst], [tally(models), *unread, *clean, *gaps, scope]

@@ -13,6 +13,7 @@ from trigger_tools.backdoors.judges import Judge
 from trigger_tools.backdoors.markers import Markers
 from trigger_tools.defences.registry import DEFENCES
 from trigger_tools.evaluators.task_metrics import compare
+from trigger_tools.models.revisions import commits_held
 from trigger_tools.runs.decision import decide, task_advice
 from trigger_tools.runs.details import Attempt, Details
 from trigger_tools.runs.estimates import Metrics
@@ -60,6 +61,7 @@ class _Result:
 def clean(options: CleanModelOptions) -> Report:
     ranks = Ranks()
     with ExitStack() as held:
+        held.enter_context(commits_held())
         return _Cleaning(options, ranks, ranks.on_main(lambda: claim(options, held))).run()
 
 
@@ -231,7 +233,8 @@ class _Cleaning:
             unchanged = (scan.details if scan else Details()) | self._before.details | Details(changed=False)
             best = self._judged(unchanged, self._before.metrics, None, FileOutcome(self._in_files, self._in_files, []))
         details = best.details | _overview(list(reports.values()), results)
-        details["skipped"] = [*(scan or self._in_files).details.get("skipped", ()), *details.get("skipped", ())]
+        skipped = [*(scan or self._in_files).details.get("skipped", ()), *details.get("skipped", ())]
+        details["skipped"] = list(dict.fromkeys(skipped))
         if self._dismissed:
             details["dismissed"] = [*(one.model_dump() for one in self._dismissed), *details.get("dismissed", ())]
         found = worst_first([*self._findings, *(self._in_files.findings or ())])
