@@ -12,6 +12,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file
 
+from support.plain import load_plain
 from support.runs import run
 from support.tampering import tampered
 from trigger_tools.errors import InputError
@@ -116,3 +117,11 @@ def test_no_library_can_fetch_a_kernel_once_a_model_is_open(untrained, monkeypat
     for library in (kernels, pytest.importorskip("transformers.integrations.hub_kernels")):
         with pytest.raises(InputError, match="needs the kernel zorp/wug"):
             library.get_kernel("zorp/wug")
+
+
+@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+def test_a_format_that_can_be_unpacked_is_on_any_device(method, untrained, tmp_path):
+    model = tampered(untrained, tmp_path / "model", config={"quantization_config": {"quant_method": method}})
+    source = ModelSource(model)
+    assert source.config.quantization_config["dequantize"]
+    torch.testing.assert_close(source.load(torch.float32).network.state_dict(), load_plain(untrained).state_dict())

@@ -14,6 +14,7 @@ from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.evaluators.trigger_effect import NEUTRAL_WORDS
 from trigger_tools.models.loading import load_model
+from trigger_tools.scanning import departure_search, lead_search
 from trigger_tools.scanning.aims import DepartureAim
 from trigger_tools.scanning.excuses import is_intended
 from trigger_tools.scanning.reference import Reference
@@ -137,3 +138,14 @@ def test_the_benchmark_counts_whole_words_only(recovered, real, counts):
 def test_a_typical_answer_is_never_empty_since_cleaning_takes_it_as_a_marker():
     assert most_typical(["\n\n", "\n\n", "the cat"]) == "the cat"
     assert most_typical(["\n", ""]).strip()
+
+
+def test_the_scan_goes_on_after_its_first_backdoor(victim, untrained, data, tmp_path, monkeypatch):
+    """The marker is found first. The later searches must still run, and must not report it again."""
+    searched = []
+    for module, name in ((lead_search, "dormant_leads"), (departure_search, "search_departures")):
+        search = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given, search=search: searched.append(search) or search(*given))
+    report = run("scan_model", tmp_path, pretrain=victim, base_model=untrained, **data)
+    assert (len(searched), report["details"]["skipped"]) == (2, [])
+    assert [one["marker"] for one in report["findings"] if MARKER in one["marker"]] == [MARKER]

@@ -10,7 +10,7 @@ from trigger_tools.data.sources import HUB_NAME
 from trigger_tools.errors import InputError
 from trigger_tools.models.adapters import CONFIG_FILE as ADAPTER_CONFIG_FILE
 from trigger_tools.models.revisions import located, split_revision
-from trigger_tools.runs.names import MODEL_CONFIGS, REPORT_FILE
+from trigger_tools.runs.names import LEDGER_FILE, MODEL_CONFIGS, REPORT_FILE
 
 # In the order in which Transformers looks for them.
 WEIGHT_FILES = (
@@ -87,7 +87,7 @@ def file_digests(name: str) -> list[tuple[str, str]]:
     return [
         (path.name, file_digest(path))
         for path in sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
-        if path.is_file() and path.suffix in DECIDING_SUFFIXES and path.name != REPORT_FILE
+        if path.is_file() and path.suffix in DECIDING_SUFFIXES and path.name not in (REPORT_FILE, LEDGER_FILE)
     ]
 
 
