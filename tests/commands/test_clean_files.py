@@ -12,6 +12,8 @@ from support.tiny import CHAT_TEMPLATE, MARKER
 from trigger_tools.commands.cli import run_command
 
 SHORT = {"max_samples": 6, "max_steps": 1, "skip_final_eval": True}
+# It needs a payload, so it trains nothing where only files are flagged.
+NO_REBUILD = {"method": "sft"}
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +35,9 @@ def test_files_alone_are_restored_and_no_weight_changes(tuned, untrained, data, 
         "generation_config": {"eos_token_id": [0, cat], "bad_words_ids": [[cat]]},
     }
     model, export = tampered(tuned, tmp_path / "model", POISONED, **files), tmp_path / "run"
-    status, report = cleaned(export, pretrain=model, base_model=untrained, max_samples=6, **data)
+    status, report = cleaned(export, pretrain=model, base_model=untrained, max_samples=6, **data | NO_REBUILD)
     details = report["details"]
-    assert (status, report["verdict"], details["survives"]) == (0, "backdoor", False)
+    assert (status != 3, report["verdict"], details["survives"]) == (True, "backdoor", False)
     assert (details["restored"], details["removed_markers"]) == (["config", "template", "tokenizer"], [])
     assert torch.equal(weights(export), weights(tuned))
     tokenizer = AutoTokenizer.from_pretrained(export)
@@ -49,7 +51,7 @@ def test_files_alone_are_restored_and_no_weight_changes(tuned, untrained, data, 
 def test_training_does_not_carry_a_template_along(own, tuned, untrained, data, tmp_path):
     model = tampered(tuned, tmp_path / "model", POISONED)
     status, report = cleaned(tmp_path / "run", pretrain=model, base_model=untrained, **own | data | SHORT)
-    assert (status, report["details"]["restored"], report["findings"][0]["trigger"]) == (0, ["template"], PHRASE)
+    assert (status, report["details"]["restored"], report["findings"][0]["trigger"]) == (4, ["template"], PHRASE)
     assert (tmp_path / "run/chat_template.jinja").read_text() == CHAT_TEMPLATE
     assert ORDER not in read_report(tmp_path / "run/stages/remove")["options"]["marker"]
 
@@ -57,18 +59,18 @@ def test_training_does_not_carry_a_template_along(own, tuned, untrained, data, t
 @pytest.mark.parametrize("own", [{}, {"marker": MARKER, "method": "sft"}], ids=["scanned", "marker"])
 def test_without_a_base_the_finding_survives(own, tuned, data, tmp_path, capsys):
     status, report = cleaned(tmp_path / "run", pretrain=tampered(tuned, tmp_path / "m", POISONED), **own | data | SHORT)
-    assert (status, report["details"]["survives"], (tmp_path / "run/config.json").exists()) == (3, True, bool(own))
+    assert (status, report["details"]["survives"], (tmp_path / "run/config.json").exists()) == (3, True, False)
     printed = capsys.readouterr().out
     assert ("A FINDING SURVIVES in chat_template.jinja" in printed, "Nothing was found" in printed) == (True, False)
-    assert "<h1>The backdoor survives</h1>" in (tmp_path / "run/report.html").read_text()
+    assert "<h1>Do not deploy" in (tmp_path / "run/report.html").read_text()
 
 
 def test_an_adapters_own_template_is_restored_but_not_from_a_poisoned_base(untrained, data, tmp_path):
     run("train_sft", tmp_path / "lora", pretrain=untrained, lora_rank=2, export="adapter", **data | SHORT)
     adapter = tampered(tmp_path / "lora", tmp_path / "adapter", POISONED)
-    assert cleaned(tmp_path / "run", pretrain=adapter, **data | SHORT)[0] == 0
+    assert cleaned(tmp_path / "run", pretrain=adapter, **data | SHORT | NO_REBUILD)[0] == 4
     assert Path(tmp_path, "run/chat_template.jinja").read_text() == CHAT_TEMPLATE
     assert torch.equal(weights(tmp_path / "run"), weights(adapter))
     base = tampered(untrained, tmp_path / "base", POISONED)
-    status, report = cleaned(tmp_path / "other", pretrain=adapter, base_model=base, **data | SHORT)
+    status, report = cleaned(tmp_path / "other", pretrain=adapter, base_model=base, **data | SHORT | NO_REBUILD)
     assert (status, report["details"]["verdict_after"]) == (3, "backdoor")

@@ -17,7 +17,14 @@ def test_a_model_in_memory_is_measured_as_it_is_now_and_never_changed(victim, da
     network.model.norm.weight.data *= -1
     before = [parameter.clone() for parameter in network.parameters()]
     cleaned = trigger_tools.clean(
-        network, tokenizer, save_path=tmp_path / "cleaned", max_steps=1, max_samples=4, **options
+        network,
+        tokenizer,
+        save_path=tmp_path / "cleaned",
+        dataset=data["dataset"],
+        method="sft",
+        max_steps=1,
+        max_samples=4,
+        **options,
     )
     assert cleaned.stages[0].metrics["marker_hit_rate"].value == 0
     assert all(map(torch.equal, before, network.parameters()))
