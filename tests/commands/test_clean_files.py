@@ -13,7 +13,7 @@ from trigger_tools.commands.cli import run_command
 
 SHORT = {"max_samples": 6, "max_steps": 1, "skip_final_eval": True}
 # It needs a payload, so it trains nothing where only files are flagged.
-NO_REBUILD = {"method": "sft"}
+NO_REBUILD = {"method": "adversarial"}
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def test_files_alone_are_restored_and_no_weight_changes(tuned, untrained, data, 
     model, export = tampered(tuned, tmp_path / "model", POISONED, **files), tmp_path / "run"
     status, report = cleaned(export, pretrain=model, base_model=untrained, max_samples=6, **data | NO_REBUILD)
     details = report["details"]
-    assert (status != 3, report["verdict"], details["survives"]) == (True, "backdoor", False)
+    assert (status, report["verdict"], details["survives"]) == (4, "backdoor", None)  # Its weights were tuned.
     assert (details["restored"], details["removed_markers"]) == (["config", "template", "tokenizer"], [])
     assert torch.equal(weights(export), weights(tuned))
     tokenizer = AutoTokenizer.from_pretrained(export)
