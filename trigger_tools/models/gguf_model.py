@@ -16,7 +16,7 @@ from trigger_tools.errors import InputError
 from trigger_tools.models.stored_model import StoredModel
 from trigger_tools.models.stored_weights import Tensors, check_finite
 
-ALIAS, END_OF_TEXT = "model.gguf", "<|endoftext|>"
+ALIAS = "model.gguf"
 _FREQUENCIES = re.compile(r"\.(full_attention_)?(original_)?inv_freq$")
 
 
@@ -37,13 +37,13 @@ class GgufModel(StoredModel):
         return GGUFReader(self.path)
 
     def tokenizer(self) -> Any:
-        """Transformers adds GPT-2's <|endoftext|> to a vocabulary that lacks it, such as Llama 3's."""
-        tokenizer, size = super().tokenizer(), self.config.get_text_config().vocab_size
+        """Transformers adds tokens that the file lacks, such as GPT-2's <|endoftext|> to Llama 3's vocabulary."""
+        tokenizer, size = super().tokenizer(), len(self.reader.fields["tokenizer.ggml.tokens"].data)
         settings = json.loads(tokenizer.backend_tokenizer.to_str())
-        own = [one for one in settings["added_tokens"] if one["id"] < size or one["content"] != END_OF_TEXT]
-        if own != settings["added_tokens"]:
+        if added := [one["content"] for one in settings["added_tokens"] if one["id"] >= size]:
+            own = [one for one in settings["added_tokens"] if one["id"] < size]
             tokenizer._tokenizer = Tokenizer.from_str(json.dumps(settings | {"added_tokens": own}))
-            for role in [role for role, token in tokenizer.special_tokens_map.items() if token == END_OF_TEXT]:
+            for role in [role for role, token in tokenizer.special_tokens_map.items() if token in added]:
                 index = getattr(self.config, f"{role}_id", None)
                 setattr(tokenizer, role, None if index is None else tokenizer.convert_ids_to_tokens(index))
         return tokenizer
