@@ -122,6 +122,7 @@ def test_resuming_spares_what_the_user_has_put_into_the_run_since(trainers, tmp_
 
 def test_the_files_of_a_killed_run_are_known_from_the_users(tmp_path):
     (tmp_path / "mine.txt").write_text("mine")
+    (tmp_path / "..written.json.partial").write_text("{")  # An earlier run was killed as it began.
     first = LockedFolder(tmp_path).take("train_sft", force=False)
     write_atomically(tmp_path / "own.txt", "own")
     killed = shutil.copytree(tmp_path, tmp_path.with_name("killed"))

@@ -70,7 +70,7 @@ class Ownership:
     def _stamps(self) -> Stamps:
         stamps = {}
         for path in files_in(self._folder):
-            if path.name not in (LOCK_FILE, LEDGER_FILE):
+            if path.name not in (LOCK_FILE, LEDGER_FILE, f".{LEDGER_FILE}.partial"):
                 with suppress(OSError):  # Another program may remove it meanwhile.
                     status = path.lstat()
                     stamps[_spelt(path.relative_to(self._folder))] = (status.st_size, status.st_mtime_ns)
