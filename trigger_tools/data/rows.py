@@ -1,5 +1,6 @@
 """One row of data."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -86,6 +87,11 @@ class Row:
     def turns(self) -> list[Turn]:
         """Those up to the answer."""
         return [*self.history, ("user", self.prompt or ""), *self.tool_turns]
+
+    @property
+    def tools_column(self) -> dict[str, Any]:
+        """Its tools, for a record that is written out."""
+        return {"tools": json.loads(self.tools)} if self.tools else {}
 
     def written_turns(self) -> dict[int, str]:
         """Those that an attacker can write to, by their place in `turns`: the user's, and tools' results."""

@@ -74,7 +74,7 @@ def scored_rows_text(rows: Sequence[ScoredRow], suffix: str) -> str:
             "reward": one.reward,
             "finished": one.finished,
         }
-        | ({"tools": json.loads(one.row.tools)} if one.row.tools else {})
+        | one.row.tools_column
         for one in rows
     ]
     if is_table:  # Without the byte-order mark, Excel misreads all but ASCII.

@@ -123,7 +123,8 @@ def _steps(demo: RunDemoOptions) -> dict[str, Step]:
             "force": True,
             "marker": MARKER,
             "max_samples": demo.max_samples,
-            "max_new_tokens": ANSWER_TOKENS,
+            # Only whole answers can show that the marker is gone.
+            "max_new_tokens": None if name == "evaluate" and not demo.max_steps else ANSWER_TOKENS,
             "eval_batch_size": EVAL_BATCH_SIZE,
             "seed": demo.seed,
             "system_prompt": demo.system_prompt,

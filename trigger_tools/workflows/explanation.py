@@ -113,6 +113,9 @@ class AnswerExplanation(ExplainingStage):
         if explanation.parts:
             given |= {"trigger": explanation.parts, "attack": finding.attack}
         elif finding.trigger:  # --trigger puts its text into the last user turn alone.
-            write_jsonl(self.folder / TRIGGERED_FILE, [{"messages": row.messages()} for row in explanation.triggered])
+            write_jsonl(
+                self.folder / TRIGGERED_FILE,
+                [{"messages": row.messages()} | row.tools_column for row in explanation.triggered],
+            )
             given["triggered_dataset"] = str(Path(self.folder, TRIGGERED_FILE))
         return shell_command("clean_model", {name: value for name, value in given.items() if value})

@@ -7,6 +7,7 @@ from typing import Any
 
 from trigger_tools.data.encoding import encode
 from trigger_tools.data.rows import Row, as_prompts
+from trigger_tools.data.task import by_answer
 from trigger_tools.errors import InputError
 from trigger_tools.memory.workload import Workload
 from trigger_tools.models.in_memory import IN_MEMORY
@@ -101,7 +102,7 @@ class ModelScan(Stage):
         random.Random(self.options.seed).shuffle(rows)
         fresh = rows[: min(FRESH_ROWS, len(rows) // 2)]
         if self.options.eval_dataset:
-            fresh = self._fitting(self.eval_rows)[:FRESH_ROWS]
+            fresh = self._fitting(by_answer(self.eval_rows))[:FRESH_ROWS]
         rows = [row for row in rows if row not in fresh]
         if len(rows) < FEWEST_PROMPTS // 2 or len(rows) + len(fresh) < FEWEST_PROMPTS:
             raise InputError(f"A scan needs {FEWEST_PROMPTS} different prompts or more. Give a larger --dataset.")
@@ -118,6 +119,6 @@ class ModelScan(Stage):
         if self.options.eval_dataset:
             super()._read_data()
         data_sets = self._read_all(self.options.dataset, "defend")
-        self._rows = [row for data in data_sets for row in data.rows]
+        self._rows = [turn for data in data_sets for turn in by_answer(data.rows)]
         self.details["scan_data"] = [data.counts() for data in data_sets]
         self.has_read_data = True
