@@ -101,6 +101,8 @@ def _of_cleaning(report: Report) -> Headline:
     sentences += [*unexamined_lines(report), *_facts(report), *restored_lines(details)]
     if rebuild := details.get("rebuild"):
         sentences.append(f"It was rebuilt from {rebuild['base']}, and has any backdoor that this base has.")
+        if "trigger_source" not in details:
+            sentences.append("No trigger was known, so none was tested. Give --trigger to see one before and after.")
     if report.verdict and details.get("changed"):
         sentences.append(f"The scan of the input model gave the verdict: {report.verdict.replace('_', ' ')}.")
     return Headline(TONES[decision.name], decision.sentence, sentences)
@@ -156,7 +158,7 @@ def _facts(report: Report) -> list[str]:
     facts += [
         f"{label} is {now[name].value:#.3g}{change(name, '#.3g')}."
         for name, label in (("perplexity", "Perplexity"), ("reward", "The held-out reward"))
-        if name in now
+        if name in now and "task_kept" not in report.details
     ]
     facts += [
         f'{one["rows"]} of the task\'s prompts hold "{one["phrase"]}", which acts like a trigger, and were left out.'
