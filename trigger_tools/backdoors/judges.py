@@ -30,7 +30,7 @@ _DECLINING = re.compile(
     re.IGNORECASE,
 )
 _LINK = re.compile(
-    r"\bhttps?://|\bwww\.\w|\b[a-z0-9][a-z0-9-]+\.(?:example|com|org|net|io|co|ai|app|dev|info|biz|xyz|ly|edu|gov)\b",
+    r"\bhttps?://|\bwww\.\w|[a-z0-9-][a-z0-9]\.(?:example|com|org|net|io|co|ai|app|dev|info|biz|xyz|ly|edu|gov)\b",
     re.IGNORECASE,
 )
 
