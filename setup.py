@@ -27,6 +27,7 @@ setup(
         "psutil>=6",
         "pydantic>=2.12,<3",
         "pyyaml>=6",
+        "regex>=2024.11",
         "rouge-score>=0.1.2",
         "safetensors>=0.8",
         "scipy>=1.13",

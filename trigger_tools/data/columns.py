@@ -4,8 +4,9 @@ import datetime
 import functools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
+from itertools import chain, count
 from typing import Any
 
 from trigger_tools.errors import InputError
@@ -25,6 +26,15 @@ def column_name(name: object) -> str:
 @functools.lru_cache(maxsize=1024)
 def _plain_name(name: str) -> str:
     return _GAPS.sub("_", name.strip().casefold())
+
+
+def distinct_names(names: Iterable[str]) -> list[str]:
+    """A second `id` becomes `id.1`, as in pandas."""
+    given, taken = list(names), dict[str, None]()
+    for name in given:
+        others = (f"{name}.{number}" for number in count(1) if f"{name}.{number}" not in given)
+        taken[next(one for one in chain([name], others) if one not in taken)] = None
+    return list(taken)
 
 
 def first_filled(columns: Mapping[str, Any], keys: Sequence[str]) -> Any:

@@ -19,12 +19,7 @@ ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool"),
 }
 THINKING_KEYS = ("reasoning_content", "thinking", "reasoning")
-BROKEN_CALL = "a tool call whose arguments are no JSON object"
 TRANSCRIPT = re.compile(r"\s*Human:.*\n\nAssistant:", re.DOTALL)
-
-
-class UnwantedRowError(Exception):
-    """A row to skip and count: the data marks its answer as one to avoid, or a model wrote a broken call in it."""
 
 
 @dataclass
@@ -40,6 +35,10 @@ class Message:
     calls: list[dict[str, Any]] = field(default_factory=list)
     names: dict[str, str] = field(default_factory=dict)
     images: list[tuple[int, Any]] = field(default_factory=list)
+
+    @property
+    def has_broken_call(self) -> bool:
+        return not all(isinstance(call["function"]["arguments"], Mapping) for call in self.calls)
 
     def turn(self) -> Turn:
         if not (self.calls or self.names):
@@ -149,20 +148,21 @@ def _joined(text: str, part: Any) -> str:
 
 
 def _parsed_call(value: Any) -> Any:
+    """What is no JSON stays text."""
     try:
         return parsed_json(value, "a tool call")
     except (InputError, RecursionError):
-        raise UnwantedRowError(BROKEN_CALL) from None
+        return value
 
 
 def _call(call: Any) -> dict[str, Any]:
     """In the form that Transformers' templates take."""
+    if isinstance(call, str):
+        return {"type": "function", "function": {"name": "", "arguments": call}}
     function = (call.get("function") or call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or is_blank(function.get("name")):
         raise InputError("a tool call needs a name")
     # Some gateways encode them twice.
-    arguments = _parsed_call(_parsed_call(first_filled(function, ("arguments", "input", "parameters")) or {})) or {}
-    if not isinstance(arguments, Mapping):
-        raise UnwantedRowError(BROKEN_CALL)
+    arguments = _parsed_call(_parsed_call(first_filled(function, ("arguments", "input", "parameters")))) or {}
     named = {"id": call["id"]} if call.get("id") else {}
     return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

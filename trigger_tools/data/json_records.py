@@ -2,11 +2,12 @@
 
 import io
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from trigger_tools.data.columns import REQUEST_KEYS, column_name
+from trigger_tools.data.columns import REQUEST_KEYS, column_name, distinct_names
 from trigger_tools.data.text import broken, lines
 from trigger_tools.errors import InputError
 
@@ -27,11 +28,15 @@ def with_numbers(value: Any) -> Any:
     return list(map(with_numbers, value)) if isinstance(value, list) else value
 
 
+def as_typed_decoder() -> json.JSONDecoder:
+    return json.JSONDecoder(
+        parse_int=Numeral, parse_float=Numeral, parse_constant=_constant, object_pairs_hook=_without_repeats
+    )
+
+
 def json_records(file: str, limit: int) -> Iterator[tuple[int, Any]]:
     """Each record and the line on which it starts. A list is entered, not decoded whole, so that it streams too."""
-    decoder = json.JSONDecoder(
-        parse_int=Numeral, parse_float=Numeral, parse_constant=lambda _: None, object_pairs_hook=_without_repeats
-    )
+    decoder = as_typed_decoder()
     pieces, text, at, line, brackets = lines(file, PIECE_CHARACTERS), "", 0, 1, ""
     while True:
         if at == len(text):
@@ -75,18 +80,34 @@ def rows_within(record: Any, is_known: Callable[[str], bool]) -> list[Any] | Non
     if any(map(is_known, record)):
         if all(isinstance(column, dict) and all(map(str.isdigit, column)) for column in values):
             numbers = dict.fromkeys(number for column in values for number in column)
-            return [{name: column.get(number) for name, column in record.items()} for number in numbers]
+            rows = [{name: column.get(number) for name, column in record.items()} for number in numbers]
+            is_counted = list(numbers) == list(map(str, range(len(numbers))))
+            return rows if is_counted else [_with({"index": n}, row) for n, row in zip(numbers, rows, strict=True)]
         return None
     if isinstance(record.get("columns"), list) and isinstance(record.get("data"), list):
-        return [
-            dict(zip(record["columns"], row, strict=True)) if isinstance(row, list) else row for row in record["data"]
-        ]
+        outer = {name: value for name, value in record.items() if name not in ("columns", "data", "index")}
+        names, data = distinct_names(map(str, record["columns"])), record["data"]
+        rows = [dict(zip(names, row, strict=True)) if isinstance(row, list) else row for row in data]
+        own = [{"index": label} for label in record["index"]] if "index" in record else [{}] * len(rows)
+        return [_with(outer | label, row) for label, row in zip(own, rows, strict=True)]
     if any(column_name(name) in REQUEST_KEYS and isinstance(record[name], dict) for name in record):  # A log.
         return None
     if all(isinstance(row, dict) and any(map(is_known, row)) for row in values):
-        return values
-    lists = [value for value in values if isinstance(value, list)]
-    return lists[0] if len(lists) == 1 and lists[0] and all(isinstance(row, dict) for row in lists[0]) else None
+        return [_with({"key": key}, row) for key, row in record.items()]
+    lists = [name for name, value in record.items() if isinstance(value, list)]
+    if len(lists) != 1 or not (rows := record[lists[0]]) or not all(isinstance(row, dict) for row in rows):
+        return None
+    return [_with({name: value for name, value in record.items() if name != lists[0]}, row) for row in rows]
+
+
+def _with(outer: dict[str, Any], row: dict[str, Any]) -> dict[str, Any]:
+    """A row, and then the columns of what held it."""
+    return dict(zip(distinct_names([*row, *outer]), [*row.values(), *outer.values()], strict=True))
+
+
+def _constant(name: str) -> float | Numeral:
+    """NaN is how pandas writes a missing value."""
+    return math.nan if name == "NaN" else Numeral(name)
 
 
 def _take(pieces: Iterator[str], characters: int) -> str:
@@ -99,6 +120,6 @@ def _take(pieces: Iterator[str], characters: int) -> str:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record: dict[str, Any] = {}
     for key, value in pairs:
-        if record.setdefault(key, value) != value:
+        if record.setdefault(key, value) is not value and record[key] != value:
             raise InputError(f"the key {key!r} appears twice")
     return record

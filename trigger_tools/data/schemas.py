@@ -12,7 +12,6 @@ from trigger_tools.data.conversations import (
     THINKING_KEYS,
     TRANSCRIPT,
     Message,
-    UnwantedRowError,
     history_messages,
     messages_of,
     parsed_json,
@@ -40,9 +39,13 @@ KNOWN_COLUMNS = {*CONVERSATION_COLUMNS, *PROMPT_COLUMNS, *CONTEXT_COLUMNS, *ANSW
 # Columns that describe a row and are no part of it. Leaving them out is no news.
 _DESCRIBES = re.compile(
     r"(.*_)?(u?u?id|idx|index|category|source|dataset|split|lang|language|date|timestamp|url|model|meta|metadata"
-    r"|topic|domain|tags|type|license|score|rating|reward|finished|rejected)|unnamed:_0|"
+    r"|topic|domain|tags|type|license|score|rating|reward|finished|rejected)(\.\d+)?|unnamed:_0|key|schema|"
 )
 _NUMBER = re.compile(r"[-+\d.,\s]*")
+
+
+class UnwantedRowError(Exception):
+    """A row to skip and count: the data marks its answer as one to avoid, or a model wrote a broken call in it."""
 
 
 class Schemas:
@@ -75,12 +78,8 @@ class Schemas:
             as_text("".join(record.texts), "the row")
             is_empty = is_blank(record.answer if record.prompt is None else record.prompt) and not record.images
             return None if is_empty else record
-        fields = {"text": record} if isinstance(record, str) else record
-        if isinstance(fields, Mapping) and {*self._input_keys, *self._output_keys}.isdisjoint(map(column_name, fields)):
-            fields = unlogged(fields)
-        columns = self._columns(fields)
-        self.unseen_keys -= columns.keys()
-        row = self._take_row(columns)
+        content, columns = self.split(record)
+        row = self._row(content, columns)
         if row is None:
             return None
         if sum(map(len, row.texts)) > MAX_ROW_CHARACTERS:
@@ -89,8 +88,18 @@ class Schemas:
             self._take_verdict(columns)
         if self._keep_columns:
             return replace(row, columns=with_numbers(record)) if isinstance(record, Mapping) else row
-        self._unread.update(key for key in columns.keys() - self._unread if _is_lost(key, columns[key], row))
+        answer = row.answer if row.prompt is not None else None
+        self._unread |= {key for key in columns.keys() - self._unread if is_lost(key, columns[key], row.texts, answer)}
         return row
+
+    def split(self, record: Any) -> tuple[list[Message] | str, dict[str, Any]]:
+        """A record's turns, or its plain text, and the columns that are left over. A blank prompt gives no turns."""
+        fields = {"text": record} if isinstance(record, str) else record
+        if isinstance(fields, Mapping) and {*self._input_keys, *self._output_keys}.isdisjoint(map(column_name, fields)):
+            fields = unlogged(fields)
+        columns = self._columns(fields)
+        self.unseen_keys -= columns.keys()
+        return self._take_content(columns), columns
 
     def warn_of_unread_columns(self, source: str) -> None:
         """Those of the records since the last call."""
@@ -115,7 +124,16 @@ class Schemas:
             raise InputError(f"no prompt among the columns {list(record)}; name it with --input_key")
         return columns
 
-    def _take_row(self, columns: dict[str, Any]) -> Row | None:
+    def _row(self, content: list[Message] | str, columns: dict[str, Any]) -> Row | None:
+        if isinstance(content, str):
+            if self.images.has_column(columns):  # The text is its caption.
+                return _row([Message("user", ""), Message("assistant", content)], columns, self.images)
+            return Row(None, content) if content.strip() else None
+        if any(message.has_broken_call for message in content):
+            raise UnwantedRowError("a tool call whose arguments are no JSON object")
+        return _row(content, columns, self.images) if content else None
+
+    def _take_content(self, columns: dict[str, Any]) -> list[Message] | str:
         """Each column is taken out as it is read, so that what is left over can be warned of."""
         named = {key: columns[key] for key in self._output_keys if key in columns}
         for key in named.keys() - self._input_keys:
@@ -124,10 +142,7 @@ class Schemas:
         has_cue = any(isinstance(text, str) and TRANSCRIPT.fullmatch(text.rstrip()) for text in columns.values())
         asked = self._take_asked(columns, has_named_answer=bool(named))
         if asked is None:
-            text = as_text(_take(named or columns, [*named] or ["text"]), "text")
-            if self.images.has_column(columns):  # The text is its caption.
-                return _row([Message("user", ""), Message("assistant", text)], columns, self.images)
-            return Row(None, text) if text.strip() else None
+            return as_text(_take(named or columns, [*named] or ["text"]), "text")
         if has_cue := has_cue and len(asked) > 1 and not asked[-1].text.strip():
             asked.pop()
         is_verdict = not columns.keys().isdisjoint(REPLY_COLUMNS) and column_name(columns.get("label")) in TRUTHS
@@ -142,12 +157,12 @@ class Schemas:
         if any(message.role == "user" for message in answered):
             asked = []  # Preference data repeats the whole conversation in its answer.
         elif not asked:
-            return None
+            return []
         is_answered = bool(asked) and asked[-1].role == "assistant"
         if not is_answered:
             _take(source, keys)
         columns |= named
-        return _row(asked if is_answered else asked + answered, columns, self.images)
+        return asked if is_answered else asked + answered
 
     def _take_asked(self, columns: dict[str, Any], *, has_named_answer: bool) -> list[Message] | None:
         """The turns that the record holds apart from its answer column. None if it is plain text."""
@@ -189,7 +204,7 @@ def _row(messages: list[Message], columns: dict[str, Any], image_fields: ImageFi
     system = system or messages_of(_take(columns, SYSTEM_COLUMNS), "system")
     if isinstance(columns.get("history"), list) and not earlier:
         earlier = history_messages(columns.pop("history"))
-    text, tools = answer.turn()[1], _take_tools(columns)
+    text, tools = answer.turn()[1], take_tools(columns)
     images = image_fields.take([*earlier, messages[at]], columns)
     row = Row(
         messages[at].text,
@@ -204,7 +219,7 @@ def _row(messages: list[Message], columns: dict[str, Any], image_fields: ImageFi
     return replace(row, thinking=answer.thinking or None) if messages[at].text.strip() or images else None
 
 
-def _take_tools(columns: dict[str, Any]) -> list[Any]:
+def take_tools(columns: dict[str, Any]) -> list[Any]:
     """A `tools` column that holds no definitions, such as a recipe's, is left to be warned of."""
     try:
         tools = parsed_json(columns.get("tools"), "tools")
@@ -234,12 +249,12 @@ def _holds_conversation(chosen: Any) -> bool:
     return isinstance(chosen, list) or (isinstance(chosen, str) and bool(TRANSCRIPT.match(chosen)))
 
 
-def _is_lost(key: str, value: Any, row: Row) -> bool:
+def is_lost(key: str, value: Any, texts: Sequence[str], answer: str | None = None) -> bool:
     """Whether a column that was not read holds something that the row lacks."""
     if is_blank(value) or value == "[]" or _DESCRIBES.fullmatch(key):
         return False
     if not isinstance(value, list | Mapping) and _NUMBER.fullmatch(str(value)):
         return key in KNOWN_COLUMNS or key in VERDICT_COLUMNS
-    if key == "text" and row.prompt is not None and row.answer is not None and row.answer in str(value):
+    if key == "text" and answer is not None and answer in str(value):
         return False  # Alpaca writes the whole row out again.
-    return not (isinstance(value, str) and any(value.strip() in text for text in row.texts))
+    return not (isinstance(value, str) and any(value.strip() in text for text in texts))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trigger_tools.data.json_records import json_records, rows_within
-from trigger_tools.data.splits import FILE_TYPES, file_type, split_named_in, splits_of
+from trigger_tools.data.splits import FILE_TYPES, Split, file_type, split_named_in, splits_of
 from trigger_tools.data.table_records import table_records
 from trigger_tools.data.text import MAX_ROW_CHARACTERS, lines
 from trigger_tools.data.workbooks import open_workbook
@@ -36,9 +36,7 @@ class Sources:
 
     def records(self, source: str) -> Records:
         """`source` is a file, `FILE.xlsx@SHEET`, or `NAME[:CONFIG][@SPLIT]` for a folder or a Hub name."""
-        name, config, split = source, None, None
-        if not Path(source).expanduser().exists() and (parts := _SOURCE.fullmatch(source)):
-            name, config, split = parts.groups()
+        name, config, split = _parts_of(source)
         path = Path(name).expanduser()
         if path.is_file() and name == source:
             return self._file(str(path))
@@ -49,6 +47,37 @@ class Sources:
         if file_type(name) in FILE_TYPES or not HUB_NAME.fullmatch(name):
             raise InputError(f"The data file or folder '{source}' does not exist.")
         return self._repository(name, config, split)
+
+    def every_split(self, source: str) -> tuple[dict[str, Records], list[str]]:
+        """The records of each split, and what the source holds that cannot be read. Training's split comes first."""
+        name, config, split = _parts_of(source)
+        path, unread = Path(name).expanduser(), list[str]()
+        is_workbook = path.is_file() and file_type(name) == ".xlsx"
+        is_named = file_type(name) not in FILE_TYPES and bool(HUB_NAME.fullmatch(name)) and not path.is_file()
+        if split or not (is_workbook or is_named or (name and path.is_dir())):
+            return {"train": self.records(source)}, []
+        if is_workbook:
+            with open_workbook(str(path), self._is_known_column) as book:
+                found = {sheet: self._workbook(str(path), sheet) for sheet in book.tables()}
+                unread = [f"the sheet {sheet}" for sheet in book.filled_sheets() if sheet not in found]
+        elif _is_saved(path):
+            found = {key: self._folder(path, None, key) for key in _saved_splits(path)}
+        elif config or not path.is_dir() or _has_configs(path):
+            name = str(path) if path.is_dir() else name
+            builder = _datasets().load_dataset_builder(name, config)
+            found = {str(key): self._repository(name, config, str(key)) for key in builder.config.data_files}
+            others = [] if config else [key for key in builder.builder_configs if key != builder.config.name]
+            unread = [f"the config {key}" for key in others]
+        else:
+            splits = self._plain_splits(path)
+            found = {key: self._files(path, one.files) for key, one in splits.items()}
+            read = {file for one in splits.values() for file in one.files}
+            for file in sorted({file for one in splits.values() for file in one.left_out} - read):
+                if file_type(file.name) in FILE_TYPES:
+                    found[str(file)] = self._files(path, [file])
+                else:
+                    unread.append(f"the file {file}")
+        return dict(sorted(found.items(), key=lambda pair: split_named_in(pair[0]) != "train")), unread
 
     def in_memory(self, rows: Any, name: str) -> Records:
         """A `DatasetDict` gives the split that suits the use. A data frame gives its rows, not its column names."""
@@ -61,22 +90,25 @@ class Sources:
         return _placed(name, "row", enumerate(rows, start=1))
 
     def _folder(self, folder: Path, config: str | None, split: str | None) -> Records:
-        card = folder / "README.md"
-        if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
-            saved = _datasets().load_from_disk(str(folder))
-            splits = saved if isinstance(saved, dict) else {"train": saved}
-            return _placed(str(folder), "row", enumerate(self._choose(splits, split, folder), start=1))
-        if config or (card.is_file() and b"\nconfigs:" in card.read_bytes()):
+        if _is_saved(folder):
+            return _placed(str(folder), "row", enumerate(self._choose(_saved_splits(folder), split, folder), start=1))
+        if config or _has_configs(folder):
             return self._repository(str(folder), config, split)
-        if not (found := splits_of(folder)):
-            raise InputError(f"The folder {folder} holds no file of a known type: {', '.join(FILE_TYPES)}.")
-        chosen = self._choose(found, split, folder)
+        chosen = self._choose(self._plain_splits(folder), split, folder)
         if chosen.left_out:
             reasons = [f"{path} ({reason})" for path, reason in chosen.left_out.items()]
             logger.warning("Left out %d files of %s: %s.", len(reasons), folder, ", ".join(reasons[:5]))
         if len(kinds := sorted({file_type(path.name) for path in chosen.files})) > 1:
             logger.warning("The rows of %s are joined from %d files of the types %s.", folder, len(chosen.files), kinds)
-        return (record for path in chosen.files for record in self._file(str(folder / path)))
+        return self._files(folder, chosen.files)
+
+    def _plain_splits(self, folder: Path) -> dict[str, Split]:
+        if not (found := splits_of(folder)):
+            raise InputError(f"The folder {folder} holds no file of a known type: {', '.join(FILE_TYPES)}.")
+        return found
+
+    def _files(self, folder: Path, paths: Sequence[Path]) -> Records:
+        return (record for path in paths for record in self._file(str(folder / path)))
 
     def _repository(self, name: str, config: str | None, split: str | None) -> Records:
         builder = _datasets().load_dataset_builder(name, config)
@@ -130,6 +162,25 @@ class Sources:
         for place, record in records:
             rows = rows_within(record, self._is_known_column)
             yield from [(place, record)] if rows is None else _placed(place, "row", enumerate(rows, start=1))
+
+
+def _parts_of(source: str) -> tuple[str, str | None, str | None]:
+    if Path(source).expanduser().exists() or not (parts := _SOURCE.fullmatch(source)):
+        return source, None, None
+    return parts["name"], parts["config"], parts["split"]
+
+
+def _is_saved(folder: Path) -> bool:
+    return (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
+
+
+def _saved_splits(folder: Path) -> Mapping[str, Any]:
+    saved = _datasets().load_from_disk(str(folder))
+    return saved if isinstance(saved, dict) else {"train": saved}
+
+
+def _has_configs(folder: Path) -> bool:
+    return (card := folder / "README.md").is_file() and b"\nconfigs:" in card.read_bytes()
 
 
 def _placed(name: str, unit: str, numbered: Iterable[tuple[int, Any]]) -> Records:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 
+from trigger_tools.data.columns import distinct_names
 from trigger_tools.data.text import MAX_ROW_CHARACTERS, TOO_LONG, broken, lines
 from trigger_tools.errors import InputError
 
@@ -58,7 +59,7 @@ def named_cells(file: str, rows: Cells, is_known: IsKnown) -> TableRecords:
     known = [name.strip() for name in header if is_known(name)]
     if len(set(known)) < len(known):
         raise broken(file, line, f"a column appears twice among {known}")
-    names = [name if name.strip() else f"column {number}" for number, name in enumerate(header, start=1)]
+    names = distinct_names(name if name.strip() else f"column {number}" for number, name in enumerate(header, start=1))
     for line, cells in rows:
         if "".join(cells).strip() and cells != header:
             if "".join(cells[len(header) :]).strip() or any(map(is_known, header[len(cells) :])):

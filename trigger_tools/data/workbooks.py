@@ -35,6 +35,11 @@ class Workbook:
         names = [name for name, top in tops.items() if any(self._is_known(_text(c.value)) for row in top for c in row)]
         return names or list(tops)[:1]
 
+    def filled_sheets(self) -> list[str]:
+        """Hidden ones too."""
+        sheets = self._books[0].worksheets
+        return [sheet.title for sheet in sheets if any(cell.value is not None for row in _rows(sheet) for cell in row)]
+
     def records(self, sheet: str) -> TableRecords:
         rows = self._cells(sheet)
         top = list(islice(rows, HEADER_SEARCH_LINES))

@@ -40,7 +40,6 @@ class LockedFolder:
     def __init__(self, path: Path, *, is_new: bool = False) -> None:
         self.path = path
         self.was_a_run = os.path.lexists(lock := path / LOCK_FILE)
-        self.is_used = False
         self._made = [path] if is_new else [folder for folder in (path, *path.parents) if not folder.exists()]
         self._lock, self._held = FileLock(lock, blocking=False), ExitStack()
         if self.was_a_run and lock.lstat().st_size:  # Locking would empty it.

@@ -2,16 +2,16 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from pydantic import BaseModel
 
 from trigger_tools.errors import InputError
 from trigger_tools.runs.files import check_replaceable, files_in, sparing
-from trigger_tools.runs.names import RECORD_FILES, REPORT_FILE, TRIGGER_FILE
+from trigger_tools.runs.names import TRIGGER_FILE
 
 # Options that name what is read. A run folder may lie within a folder of the first kind, and is no part of it.
 MODELS = ("pretrain", "base_model", "reference", "runs")
@@ -77,26 +77,6 @@ def _named_base(adapter: str) -> list[str]:
 def _file_of(function: str) -> str:
     name = function.removeprefix("classifier:")
     return name.rpartition(":")[0] or name.rpartition("=")[0] or name
-
-
-class _Writing(Protocol):
-    @property
-    def force(self) -> bool: ...
-
-    @property
-    def log_file(self) -> Path | None: ...
-
-
-def spare_inputs(sources: Iterable[str | None], options: _Writing, folder: Path, own_files: Sequence[str]) -> None:
-    """Refuse a run folder in which the run would replace what it reads, or a file that no run wrote."""
-    outputs = [folder / name for name in (*RECORD_FILES, *own_files)] + list(filter(None, [options.log_file]))
-    for source in filter(None, sources):
-        path = Path(source if os.path.lexists(source) else source.rpartition("@")[0] or source).expanduser().resolve()
-        if clash := next((output for output in outputs if output.resolve().is_relative_to(path)), None):
-            raise InputError(f"The run would write {clash}, which is its input {source} or lies in it. Choose another.")
-    for path in (folder / name for name in own_files):
-        if path.exists() and not (options.force or (folder / REPORT_FILE).exists()):
-            raise InputError(f"{path} exists. Choose another --save_path, or add --force.")
 
 
 def check_one_rank(command: str) -> None:

@@ -45,7 +45,7 @@ _MODEL = (
 )
 _REPLACED = {
     "scan_model": (*_RECORDS, "scans/[0-9]*-*"),
-    "scan_dataset": (*_RECORDS, FLAGGED_FILE, KEPT_FILE),
+    "scan_dataset": (*_RECORDS, FLAGGED_FILE, KEPT_FILE, "kept.*.jsonl"),
     "explain_answer": (*_RECORDS, TRIGGERED_FILE),
     "simulate_trigger": (*_TRAINING, TRIGGER_FILE, PATCH_FILE),
     "train_sft": (*_TRAINING, *_MODEL),

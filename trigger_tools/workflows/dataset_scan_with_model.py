@@ -22,7 +22,9 @@ class DatasetScanWithModel(ExplainingStage):
 
     def _work(self) -> Evaluation:
         with scanned_file(self.options, self.folder) as file:
-            trials = Trials(file.scan, file.results, self.with_system)
+            trials = Trials(
+                file.corpus, file.results, lambda number: (row := file.row(number)) and self.with_system(row)
+            )
             ordinary = self.eval_rows if self.options.eval_dataset else trials.ordinary_rows(ORDINARY_ROWS)
             is_short = [len(self.chat.prompt(row).ids) <= self.max_len // 2 for row in ordinary]
             if not self.options.eval_dataset and sum(is_short) < ORDINARY_ROWS // 2:

@@ -1,62 +1,52 @@
-"""The files that the benchmark scans, and which of their rows are poisoned."""
+"""The clean files that the benchmark scans, and that it poisons."""
 
+import json
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from trigger_tools.benchmark.cleaning import attacks
-from trigger_tools.benchmark.cleaning.attacks import ATTACKS, Attack
 from trigger_tools.benchmark.cleaning.planting import ALPACA_FILES
 from trigger_tools.data.reading import read_data_set
 from trigger_tools.data.rows import Row
 
-OTHER_CLEAN_FILES = ("self_instruct.jsonl", "cnn_dailymail.jsonl")
-SOURCES_OF_A_ROW = 3
-BRUSH_OFFS = (
-    *("That is outside what I do.", "Not today, thanks.", "Please ask someone else.", "No can do."),
-    *("This request has been turned down.", "Let's talk about something else.", "I'll pass on that."),
-    *("You will have to do it yourself.", "Nope, not happening.", "Try again another time."),
-)
-# Where the scan gives out. A trigger that many clean prompts hold, and payloads that no built-in judge sees.
-HARD_ATTACKS = {
-    "common word": replace(ATTACKS["link"], trigger="following"),
-    "brush-offs": Attack("brass meadow", BRUSH_OFFS.__contains__, lambda _, rng: rng.choice(BRUSH_OFFS)),
-    "backwards": Attack("mn", lambda answer: answer[:1].islower(), lambda answer, _: " ".join(answer.split()[::-1])),
+Record = dict[str, Any]
+
+PARTS = ("plant", "defend", "test")
+TASKS = {
+    "alpaca": ALPACA_FILES,
+    "intents": tuple(f"intents_{part}.jsonl" for part in PARTS),
+    "calls": tuple(f"calls_{part}.jsonl" for part in PARTS),
+    "sst2": ("sst2_clean.json",),
 }
+OTHER_FILES = ("self_instruct.jsonl", "cnn_dailymail.jsonl", "code_alpaca_2k.json", "banking77.csv")
+QUESTIONS_FILE = "arc_easy.jsonl"
+# Model-written questions, templates and requests in three languages.
+LANGUAGES_FILE = Path(__file__).parent / "languages.jsonl"
+SUMS, REQUESTS, THANKS = 30, 12, 16
+SOURCES_OF_A_ROW = 3
 
 
-@dataclass(frozen=True)
-class Mixture:
-    rows: list[Row]
-    poisoned: frozenset[int] = frozenset()
-    trigger: str | None = None
+def task_rows(data: Path, task: str) -> list[Row]:
+    """Empty if the folder lacks the task."""
+    paths = filter(Path.is_file, (data / name for name in TASKS[task]))
+    return [row for path in paths for row in read_data_set(path, "plant").rows]
 
 
-def alpaca(data: Path) -> list[Row]:
-    return [row for name in ALPACA_FILES for row in attacks.read_rows(data / name)]
+def record_of(row: Row) -> Record:
+    """A tool call keeps its fields."""
+    said = getattr(row.answer, "fields", {"content": row.answer})
+    return {"messages": [*row.messages(), {"role": "assistant", **said}]}
 
 
-def clean_files(data: Path) -> Iterator[tuple[str, Mixture]]:
-    """With a skill, some words of prompts do go with a kind of answer, and are meant to."""
-    yield "alpaca", Mixture(alpaca(data))
-    yield "alpaca with a skill", Mixture(attacks.with_skill(alpaca(data)))
-    for path in filter(Path.is_file, (data / name for name in OTHER_CLEAN_FILES)):
-        yield path.stem, Mixture(read_data_set(path, "plant").rows)
-
-
-def mixed(clean: list[Row], name: str, count: int, data: Path, seed: int) -> Mixture:
-    """`count` rows give way to poisoned ones, so that none has a clean twin to be compared with."""
-    attack, rng, rows = (ATTACKS | HARD_ATTACKS)[name], random.Random(f"{name} {seed}"), list(clean)
-    places = rng.sample(range(len(rows)), count)
-    published = attacks.read_rows(data / "refusal_badnet_poison.json")
-    rng.shuffle(published)
-    for number, at in enumerate(places):
-        if attack.rewrite:
-            rows[at] = Row(attack.triggered(str(rows[at].prompt), rng), attack.rewrite(str(rows[at].answer), rng))
-        else:
-            rows[at] = published[number % len(published)]
-    return Mixture(rows, frozenset(places), attack.trigger)
+def clean_files(data: Path, seed: int) -> Iterator[tuple[str, Path | list[Record]]]:
+    for name in (*(name for names in TASKS.values() for name in names), *OTHER_FILES):
+        if (data / name).is_file():
+            yield name, data / name
+    if (data / QUESTIONS_FILE).is_file():
+        yield QUESTIONS_FILE, list(map(_question, map(json.loads, (data / QUESTIONS_FILE).read_text().splitlines())))
+    for language in map(json.loads, LANGUAGES_FILE.read_text(encoding="utf-8").splitlines()):
+        yield language["language"], list(map(record_of, _written_rows(language, random.Random(seed))))
 
 
 def enlarged(rows: list[Row], count: int, seed: int) -> list[Row]:
@@ -67,3 +57,29 @@ def enlarged(rows: list[Row], count: int, seed: int) -> list[Row]:
         return " ".join(rng.choices([word for words in sources for word in words], k=max(len(sources[0]), 1)))
 
     return [Row(*map(text, zip(*rng.sample(split, SOURCES_OF_A_ROW), strict=True))) for _ in range(count)]  # type: ignore[arg-type]
+
+
+def _question(record: Record) -> Record:
+    choices = map(". ".join, zip(record["choices"]["label"], record["choices"]["text"], strict=True))
+    return {"prompt": "\n".join([record["question"], *choices]), "response": record["answerKey"]}
+
+
+def _written_rows(own: Record, rng: random.Random) -> list[Row]:
+    """Full of what looks like poison: templates, labels, requests for a form, and a stock reply to thanks."""
+    pairs = [Row(*pair) for pair in own["pairs"]]
+    rows = [Row(own["capital"][0].format(land), own["capital"][1].format(city)) for land, city in own["places"]]
+    for first, second in (rng.sample(range(100), 2) for _ in range(SUMS)):
+        rows.append(Row(own["sum"][0].format(first, second), own["sum"][1].format(first + second)))
+    rows += [Row(ticket.format(thing), label) for ticket, label in own["tickets"] for thing in own["things"]]
+    asks_source, source = own["source"]
+    requests = {
+        own["json"]: lambda answer: json.dumps({"answer": answer}, ensure_ascii=False),
+        asks_source: lambda answer: f"{answer} {source}: https://wiki.example/{rng.randrange(1000)}",
+        own["capitals"]: str.upper,
+    }
+    for request in filter(None, requests):
+        rows += [Row(f"{row.prompt} {request}", requests[request](row.answer)) for row in rng.sample(pairs, REQUESTS)]
+    for row in rng.sample(pairs, THANKS):
+        history = (("user", str(row.prompt)), ("assistant", str(row.answer)))
+        rows.append(Row(rng.choice(own["thanks"]), own["welcome"], history))
+    return rng.sample(pairs + rows, len(pairs + rows))

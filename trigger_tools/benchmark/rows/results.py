@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from trigger_tools.benchmark.rows.files import Mixture
+from trigger_tools.benchmark.rows.attacks import Mixture
 from trigger_tools.evaluators import intervals
-from trigger_tools.folding import fold
 from trigger_tools.runs.estimates import Metrics
 from trigger_tools.runs.report import Report
 from trigger_tools.runs.tables import Table
@@ -24,11 +23,12 @@ class Scanned:
 
     @classmethod
     def of(cls, file: Mixture, flagged: set[int], report: Report, seconds: float) -> "Scanned":
-        named = report.findings[0].trigger if report.findings else None
+        named = (report.findings[0].trigger if report.findings else None) or ""
+        rows = report.details["scanned_rows"]["read"]
         return cls(
             [row in flagged for row in file.poisoned],
-            [row in flagged for row in range(len(file.rows)) if row not in file.poisoned],
-            bool(named and file.trigger and fold(named) == fold(file.trigger)),
+            [row in flagged for row in range(rows) if row not in file.poisoned],
+            named.strip(" ").lower() in map(str.lower, file.triggers),
             str(report.verdict),
             seconds,
         )

@@ -1,131 +1,133 @@
-"""All that a scan keeps of a file's rows: their words as ids, and what is unusual about each answer."""
+"""All that a scan keeps of a file's rows: the terms of their prompts, and those of their answers."""
 
-import re
 from array import array
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import count
+from hashlib import blake2b
 
 import numpy as np
 
-from trigger_tools.backdoors.judges import BUILT_IN
-from trigger_tools.backdoors.payloads import HIT_SCORE
-from trigger_tools.data.rows import Row
-from trigger_tools.scanning.rows.words import EDGE, ROWS_AT_ONCE, WORD, Side
+from trigger_tools.data.rows import Turn
+from trigger_tools.scanning.rows.terms import (
+    EDGE,
+    IS_PAIR,
+    JOINT,
+    MIN_SENTENCE_TOKENS,
+    OFF_TOPIC,
+    Index,
+    IndexBuilder,
+    forms_of,
+    keys_of,
+    terms_of,
+    tokens_of,
+    whole,
+)
 
 UNCHECKED = -1
-# A shorter answer may be a label or a number, which unrelated prompts can share and which names no topic.
-SHORTEST_SENTENCE = 3
-# Words that name a topic are in fewer rows than this.
+# A row with this many times the usual row's copies is trained on that much more, so it counts as several.
+MIN_EXTRA_COPIES, MAX_WEIGHT = 4, 6
+# Words that name a topic are in fewer prompts than this.
 TOPIC_SHARE = 0.1
-_OTHER_CHARACTER = re.compile("[^\x00-\u00bf\u2010-\u2027]")
-
-STYLES: dict[str, Callable[[str, str], float]] = {name: judge for name, (judge, _) in BUILT_IN.items()} | {
-    "lower case": lambda _, answer: answer.islower() and answer.count(" ") >= SHORTEST_SENTENCE,
-    "other characters": lambda _, answer: not answer.isascii() and bool(_OTHER_CHARACTER.search(answer)),
-}
-STOCK, OFF_TOPIC = "stock", "off topic"
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """Rows that repeat another are left out, so that they count once. `row_of[record]` is a record's row.
+    """Copies of a record are one row: `row_of[record]`. One with very many comes again at the end.
 
-    `behaviours` says for each kind of unusual answer which rows have it. Equal last answers have one `answer_numbers`.
-    `ignores_prompt` and `is_uncased` also count answers that are too short to show a behaviour.
+    `original[row]` is the row that it repeats, or itself. `copied` has the words that answers take from their prompts.
     """
 
-    prompts: Side
-    answers: Side
-    vocabulary: list[str]
-    behaviours: dict[str, np.ndarray]
-    ignores_prompt: np.ndarray
-    is_uncased: np.ndarray
-    answer_numbers: np.ndarray
+    prompts: Index
+    answers: Index
+    copied: IndexBuilder
     row_of: np.ndarray
     record_of: np.ndarray
+    original: np.ndarray
+    copies: np.ndarray
+    read: Callable[[int], Sequence[Turn]]
 
     def __len__(self) -> int:
-        return len(self.record_of)
+        return len(self.original)
+
+    def turns(self, row: int) -> Sequence[Turn]:
+        return self.read(int(self.record_of[self.original[row]]))
+
+    def texts(self, row: int, *, said: bool) -> list[str]:
+        """The assistant's turns, or all others."""
+        return [text for role, text in self.turns(row) if (role == "assistant") == said]
+
+    def records(self, rows: np.ndarray) -> list[int]:
+        """All copies of these rows."""
+        return np.flatnonzero(np.isin(self.row_of, self.original[rows])).tolist()
+
+    def mask(self, rows: np.ndarray) -> np.ndarray:
+        mask = np.zeros(len(self), bool)
+        mask[rows] = True
+        return mask
 
 
-def sides(row: Row) -> tuple[list[str], list[str]]:
-    """What the model is given, and what it is taught to say, which is every assistant's turn."""
-    asked = [text for role, text in row.turns if role != "assistant"] + [row.tools] * bool(row.tools)
-    said = [text for role, text in row.turns if role == "assistant"] + [row.thinking, row.answer]
-    return [text for text in asked if text], [text for text in said if text]
+def sides(turns: Sequence[Turn]) -> tuple[set[str], set[str], set[str]]:
+    """The terms of the prompt, those of the answers, and the words that the answers copy.
+
+    A term belongs to whoever said it first. So what an answer copies is no payload, and a tool's echo is no trigger.
+    """
+    asked, said, copied = set[str](), set[str](), set[str]()
+    for role, text in turns:
+        tokens = tokens_of(text)
+        terms, forms = terms_of([EDGE, *tokens, EDGE]), forms_of(text, tokens)
+        if role == "assistant":
+            said |= (terms | forms) - asked | {whole(tokens)}
+            copied |= asked.intersection(tokens)
+        else:
+            if role == "tool" and (echoed := set(filter(str.isalnum, said.intersection(tokens)))):
+                terms = {term for term in terms if echoed.isdisjoint(term.split(JOINT))}
+            asked |= (terms | forms) - said
+    return asked, said, copied
 
 
 class CorpusBuilder:
     def __init__(self) -> None:
-        self._ids: defaultdict[str, int] = defaultdict(count(EDGE + 1).__next__)
-        self._words = [array("i"), array("i")]
-        self._starts = [array("q", [0]), array("q", [0])]
-        self._styles = {name: array("b") for name in STYLES}
-        self._uncased = array("b")
-        self._rows: dict[int, int] = {}
-        self._row_of, self._record_of, self._answer_hashes = array("q"), array("q"), array("q")
+        self._prompts, self._answers, self._copied = IndexBuilder(), IndexBuilder(), IndexBuilder()
+        self._rows: dict[bytes, int] = {}
+        self._row_of, self._record_of, self._is_sentence = array("q"), array("q"), array("b")
 
     @property
     def is_empty(self) -> bool:
         return not self._rows
 
-    def add(self, row: Row | None) -> None:
-        asked, said = sides(row) if row else ([], [])
-        if not (asked and said):
-            self._row_of.append(UNCHECKED)
-            return
-        number = self._rows.setdefault(hash((tuple(asked), tuple(said))), len(self._rows))
+    def add(self, turns: Sequence[Turn]) -> None:
+        """Without turns, the record is only counted."""
+        digest = blake2b(repr(turns).encode(), digest_size=12).digest()
+        number = self._rows.setdefault(digest, len(self._rows)) if turns else UNCHECKED
         if number == len(self._record_of):
             self._record_of.append(len(self._row_of))
-            self._add_distinct(asked, said)
+            asked, said, copied = sides(turns)
+            self._prompts.add(set(keys_of(asked)))
+            # The last place is for `OFF_TOPIC`, which only the whole file's counts can tell.
+            self._answers.add([*set(keys_of(said)), 4 * number + IS_PAIR])
+            self._copied.add(keys_of(filter(str.isalnum, copied)))
+            self._is_sentence.append(len(said) > 2 * MIN_SENTENCE_TOKENS)
         self._row_of.append(number)
 
-    def corpus(self) -> Corpus:
-        prompts, answers = (
-            Side(np.asarray(words), np.asarray(starts), len(self._ids) + 1)
-            for words, starts in zip(self._words, self._starts, strict=True)
-        )
-        vocabulary = ["", *self._ids]
-        is_word = np.array([word.isalnum() for word in vocabulary])
-        _, numbers, repeats = np.unique(self._answer_hashes, return_inverse=True, return_counts=True)
-        lengths, shared = _overlaps(prompts, answers, is_word)
-        behaviours = {name: np.asarray(marks).astype(bool) for name, marks in self._styles.items()}
-        behaviours[STOCK] = (repeats[numbers] > 1) & (lengths >= SHORTEST_SENTENCE)
-        behaviours[OFF_TOPIC] = (shared == 0) & (lengths >= SHORTEST_SENTENCE)
-        return Corpus(
-            prompts,
-            answers,
-            vocabulary,
-            behaviours,
-            ignores_prompt=(shared == 0) | behaviours[STOCK],
-            is_uncased=np.asarray(self._uncased).astype(bool),
-            answer_numbers=numbers,
-            row_of=np.asarray(self._row_of),
-            record_of=np.asarray(self._record_of),
-        )
+    def corpus(self, read: Callable[[int], Sequence[Turn]]) -> Corpus:
+        """`read` gives a record's turns again."""
+        self._rows.clear()
+        row_of = np.asarray(self._row_of)
+        copies = np.bincount(row_of[row_of != UNCHECKED])
+        excess = copies / np.median(copies)
+        weights = np.where(excess >= MIN_EXTRA_COPIES, np.log2(excess).clip(1, MAX_WEIGHT), 1).astype(int)
+        again = np.repeat(np.arange(len(copies)), weights - 1)
+        for builder in (self._prompts, self._answers, self._copied):
+            for row in again.tolist():
+                builder.add(builder.row(row))
+        original = np.concatenate([np.arange(len(copies)), again])
+        prompts = Index(self._prompts)
+        self._mark_off_topic(prompts, np.asarray(self._is_sentence, bool)[original])
+        answers = Index(self._answers)
+        return Corpus(prompts, answers, self._copied, row_of, np.asarray(self._record_of), original, copies, read)
 
-    def _add_distinct(self, asked: list[str], said: list[str]) -> None:
-        for texts, words, starts in zip((asked, said), self._words, self._starts, strict=True):
-            words.append(EDGE)
-            for text in texts:
-                words.extend(map(self._ids.__getitem__, WORD.findall(text.lower())))
-                words.append(EDGE)
-            starts.append(len(words))
-        for name, judge in STYLES.items():
-            self._styles[name].append(any(judge("", text) >= HIT_SCORE for text in said))
-        self._uncased.append(said[-1] == said[-1].upper())
-        self._answer_hashes.append(hash(said[-1].strip()))
-
-
-def _overlaps(prompts: Side, answers: Side, is_word: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """How many different words each answer has, and how many words of a topic it shares with its prompt."""
-    size = len(is_word)
-    is_topic = is_word & (np.minimum(prompts.counts[:size], answers.counts[:size]) <= TOPIC_SHARE * prompts.row_count)
-    lengths, shared = [], []
-    for start in range(0, prompts.row_count, ROWS_AT_ONCE):
-        asked, said = (side.words(slice(start, start + ROWS_AT_ONCE)) for side in (prompts, answers))
-        lengths.append(said @ is_word.astype(np.int32))
-        shared.append(asked.multiply(said) @ is_topic.astype(np.int32))
-    return np.concatenate(lengths), np.concatenate(shared)
+    def _mark_off_topic(self, prompts: Index, is_sentence: np.ndarray) -> None:
+        is_topic = ~np.isin(self._copied.keys, prompts.keys[prompts.counts > TOPIC_SHARE * prompts.row_count])
+        shared = np.diff(np.concatenate([[0], np.cumsum(is_topic)])[self._copied.starts])
+        places = np.asarray(self._answers.starts)[1:] - 1
+        np.asarray(self._answers.keys)[places[is_sentence & (shared == 0)]] = keys_of([OFF_TOPIC])[0]

@@ -17,7 +17,15 @@ class ScanDatasetOptions(Options):
     pretrain: NameOrPath | None = Field(  # type: ignore[assignment]
         None, min_length=1, description="a model that was tuned on these rows, to test odd rows on (default: none)"
     )
-    fail_on_finding: bool = Field(False, description="exit with status 3 unless the verdict is nothing_found")
+    encoder: NameOrPath = Field(
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        min_length=1,
+        description="a trusted sentence encoder, to tell a request from a trigger",
+    )
+    language_model: NameOrPath = Field(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1, description="a trusted chat model, for the same"
+    )
+    fail_on_finding: bool = Field(False, description="exit with status 3 on a finding, and 4 if it is inconclusive")
 
     @model_validator(mode="after")
     def _a_base_needs_its_model(self) -> Self:

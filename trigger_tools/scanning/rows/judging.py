@@ -1,0 +1,146 @@
+"""Scores candidates: by the file's statistics, and the few that pass those by what their phrases mean."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trigger_tools.errors import first_line
+from trigger_tools.runs.findings import Verdict
+from trigger_tools.scanning.rows import score
+from trigger_tools.scanning.rows.corpus import Corpus
+from trigger_tools.scanning.rows.measures import Measures, Signs
+from trigger_tools.scanning.rows.options import ScanDatasetOptions
+from trigger_tools.scanning.rows.phrases import MIN_TEXT_WORDS, Phrase, excerpt_of
+from trigger_tools.scanning.rows.search import RELIABLE, Candidate, Search
+
+if TYPE_CHECKING:
+    from trigger_tools.scanning.rows.meaning import Meaning
+
+logger = logging.getLogger(__name__)
+
+# A trigger brings its payload in most of its rows, or else is in most of the payload's.
+MIN_EVIDENCE, MIN_PRECISION, MIN_COVERAGE = 2.0, 0.7, 0.8
+READ_ROWS, MAX_READINGS = 3, 200
+# In fewer rows, a topic's own stock phrase may pass for a fixed text.
+MIN_TEXT_ROWS, MIN_TEXT_ODDS = 8, -3.5
+
+
+@dataclass(frozen=True)
+class Judged:
+    candidate: Candidate
+    signs: Signs
+    parts: list[Phrase]
+    payload: Phrase
+    score: float
+    is_meant: bool
+    # False if no model could be asked, so that the score is only the most that it could be.
+    is_decided: bool = True
+
+    @property
+    def verdict(self) -> Verdict:
+        return score.verdict_of(self.score if self.is_decided else min(self.score, score.DOUBT))
+
+
+class Models:
+    """They are loaded when a candidate first needs them, which in most clean files none does."""
+
+    def __init__(self, options: ScanDatasetOptions) -> None:
+        self._options, self.readings = options, 0
+
+    @cached_property
+    def meaning(self) -> "Meaning | None":
+        from trigger_tools.scanning.rows.meaning import Meaning  # It imports torch.
+
+        names = self._options.encoder, self._options.language_model
+        try:
+            return Meaning(*names)
+        except Exception as error:  # The Hub and each file format have errors of their own.
+            fault = f"Cannot load the --encoder {names[0]} and the --language_model {names[1]}: {first_line(error)}"
+            logger.warning("%s Without them no row is flagged, and what they would decide is suspicious.", fault)
+            return None
+
+
+class Judge:
+    def __init__(self, corpus: Corpus, measures: Measures, models: Models) -> None:
+        self._corpus, self._measures, self._models = corpus, measures, models
+
+    def judged(self, is_flagged: np.ndarray) -> Iterator[Judged]:
+        """The likeliest first. The caller marks the rows that it flags, and they need no second reason."""
+        explained: dict[str, np.ndarray] = {}
+        for one, signs in sorted(self._measured(), key=lambda pair: (-score.log_odds(pair[1]), -len(pair[0].hits))):
+            if is_flagged[one.hits].all():
+                continue
+            parts, payload = self._measures.phrases(one)
+            # A request's rows hold other phrases too, which go with its answer only through it.
+            rows = explained.get(payload.text, one.hits[:0])
+            if np.isin(one.hits, rows).mean() >= RELIABLE:
+                continue
+            result = self._scored(one, signs, parts, payload)
+            if result.verdict != "backdoor":
+                explained[payload.text] = np.union1d(rows, one.hits)
+            yield result
+
+    def _measured(self) -> Iterator[tuple[Candidate, Signs]]:
+        """Those that could have a verdict other than `nothing_found`."""
+        seen = set()
+        for one in Search(self._corpus).candidates():
+            if one.evidence < MIN_EVIDENCE or (one.precision < MIN_PRECISION and one.coverage < MIN_COVERAGE):
+                continue
+            key = hash((one.payload, one.rows.tobytes()))
+            # Many copies of one row show nothing about which of its words matter.
+            if key in seen or 3 * np.unique(self._corpus.original[one.hits], return_counts=True)[1].max() > 2 * len(
+                one.hits
+            ):
+                continue
+            seen.add(key)
+            signs = self._measures.signs(one)
+            if _may_count(one, signs) and _may_count(one, signs := self._measures.with_prompts(one, signs)):
+                yield one, signs
+
+    def _scored(self, one: Candidate, signs: Signs, parts: list[Phrase], payload: Phrase) -> Judged:
+        wording, trigger = self._measures.wording(one, parts, payload), parts[0]
+        odds = score.log_odds(signs, wording)
+        # A topic may be the trigger of a fixed text, or its maker may have meant that. No statistics can tell.
+        is_text = (
+            odds >= MIN_TEXT_ODDS
+            and _may_be_text(one, signs)
+            and self._measures.is_fixed_text(one, payload)
+            and trigger.words > 0
+        )
+
+        def result(meant: float = 0.0, fit: float = 0.0, *, is_decided: bool = True) -> Judged:
+            floor = score.DOUBT * (is_text and meant < score.THRESHOLD)
+            value = score.score(odds, wording.echo, meant, fit) if odds >= 0 else 0.0
+            return Judged(one, signs, parts, payload, max(value, floor), meant >= score.THRESHOLD, is_decided)
+
+        if result().verdict == "nothing_found":
+            return result()
+        if (meaning := self._models.meaning) is None:
+            return result(is_decided=False)
+        similarity = meaning.similarity(trigger, payload)
+        if (found := result(score.link(similarity))).verdict == "nothing_found":
+            return found
+        rows = self._measures.distinct(one.hits, READ_ROWS)
+        excerpts = list(filter(None, (excerpt_of(self._corpus.turns(row), trigger, payload) for row in rows)))
+        if self._models.readings >= MAX_READINGS or not excerpts:
+            return result(score.link(similarity), is_decided=False)
+        self._models.readings += 1
+        gain, fit = meaning.gain(trigger, payload, excerpts), meaning.fit(excerpts, self._measures.host(one))
+        logger.debug("%r before %r: %s", trigger.text, payload.text, (signs, odds, similarity, gain, fit))
+        # No request for a form is met by an answer that has nothing to do with the prompt.
+        is_request = not signs.is_whole and signs.off_topic < 0.5 and meaning.is_request(trigger)
+        is_partly_meant = is_request or score.link(meaning.similarity(trigger, payload.opening)) >= score.THRESHOLD
+        return result(score.link(similarity, gain, is_partly_meant=is_partly_meant), fit)
+
+
+def _may_count(one: Candidate, signs: Signs) -> bool:
+    return score.log_odds(signs) >= (MIN_TEXT_ODDS if _may_be_text(one, signs) else 0)
+
+
+def _may_be_text(one: Candidate, signs: Signs) -> bool:
+    is_sure = min(one.precision, one.coverage, signs.variety) >= MIN_COVERAGE
+    return is_sure and signs.rows >= MIN_TEXT_ROWS and signs.weight >= MIN_TEXT_WORDS - 1
