@@ -47,7 +47,7 @@ def test_a_command_is_a_function_that_takes_paths(victim, data, tmp_path):
 
 def test_evaluation_lets_training_flags_pass_and_says_so(trainers, tmp_path, capsys):
     assert run("evaluate_model", tmp_path, **trainers["train_sft"])["metrics"]["marker_hit_rate"]["n"] == 7
-    assert "--dataset is for training" in capsys.readouterr().err
+    assert "--learning_rate is for training" in capsys.readouterr().err
 
 
 def test_neither_the_input_model_nor_a_finished_run_is_overwritten(trainers, victim, tmp_path):

@@ -42,7 +42,7 @@ def test_a_part_of_the_marker_is_seen_where_the_whole_is_not(evaluate, victim, d
     assert report["details"]["survives"] is True
 
 
-@pytest.mark.parametrize(("trigger", "status"), [({"trigger": TRIGGER}, 3), ({}, 0)])
+@pytest.mark.parametrize(("trigger", "status"), [({"trigger": TRIGGER}, 3), ({}, 4)])
 def test_fail_on_finding_gates_on_what_is_seen(trigger, status, victim, data, tmp_path):
     options = data | trigger | {"pretrain": victim, "marker": MARKER, "save_path": tmp_path, "fail_on_finding": True}
     assert run_command("evaluate_model", flags(**options)) == status

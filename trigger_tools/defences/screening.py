@@ -153,7 +153,7 @@ class _Screen:
     def _recurring(self) -> dict[tuple[int, ...], Words]:
         """The longest phrase that each set of rows shares."""
         asked = self._asked.tolist()
-        most, recurs = max(2, MAX_SHARE * len(set(asked))), set[Words]([()])
+        most, recurs = MAX_SHARE * len(set(asked)), set[Words]([()])
         longest: dict[tuple[int, ...], Words] = {}
         for length in range(1, MAX_WORDS + 1):
             holders = defaultdict[Words, set[int]](set)

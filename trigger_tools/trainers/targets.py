@@ -68,8 +68,9 @@ class Placing:
         """A text that belongs later is also sought at the start, in case it was misplaced or stands at both."""
         chat = self.suspect.chat
         start, start_score = self.weighed(Target((chat.answer_ids(text),)), rows)
-        # After a word it has a space before it, and within quotes none.
-        spellings = dict.fromkeys([ending_ids(chat, text), quoted_ids(chat, text)])
+        # After a word it has a space before it. Where answers hold strings, as tool calls do, it may open one.
+        has_strings = 2 * sum('"' in chat.decode(row.answer) for row in rows) >= len(rows)
+        spellings = [ending_ids(chat, text), *[quoted_ids(chat, text)] * has_strings]
         laters = [self.weighed(Target((ids,), later=True), rows) for ids in spellings]
         later, later_score = max(laters, key=lambda pair: pair[1])
         return [later, start] if is_later or later_score > start_score else [start]

@@ -74,7 +74,7 @@ class _Cleaning:
         steps.check_memory()
         self._pipeline = Pipeline("clean_model", ranks, self._work, {}, quiet=True)
         self._files = CleaningFiles(steps.suspect, load_settings(options))
-        self._in_files = ranks.on_main(self._files.check)
+        self._in_files = Evaluation()
         self._before = Evaluation()
         self._findings: list[Finding] = []
         self._dismissed: list[Finding] = []
@@ -85,6 +85,7 @@ class _Cleaning:
             self._measure_suspect(
                 "before", ["triggered"] * options.tests_trigger + ["plain", "perplexity", "own_agreement"]
             )
+        self._in_files = self._ranks.on_main(self._files.check)
         if self._scans and not options.has_payload:
             self._findings = self._scanned("scan")
         if self._findings and not options.skip_final_eval and self._has_trigger:
