@@ -44,6 +44,9 @@ def test_the_loss_is_the_kl_and_the_distance_between_hidden_states(tuned, base, 
     assert logged(tmp_path, "kl") == pytest.approx([kl], rel=1e-3)
     assert logged(tmp_path, "loss") == pytest.approx([kl + 0.5 * shortfall + 30 * distance], rel=1e-3)
     assert report["details"]["rebuild"]["agreements"] == pytest.approx([sum(shared) / 8], rel=1e-3)
+    assert report["details"]["rebuild"]["base_kl"] == pytest.approx(
+        sum(one[0].mean().item() for one in terms) / 8, rel=1e-3
+    )
     assert torch.equal(weights(tmp_path), weights(base))
 
 

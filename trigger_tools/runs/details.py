@@ -18,11 +18,16 @@ class Relearning(TypedDict):
     marker_chances: list[float]
 
 
-@with_config(ConfigDict(extra="allow"))
 class Rebuild(TypedDict):
-    """`agreements` has each check's agreement with the suspect, on `rows` answers that were not learnt."""
+    """How training went, on `rows` answers that were not learnt. It is no test of the task.
+
+    KLs are from the suspect, for each token. `kept` is the share of the base's that is gone.
+    """
 
     base: str
+    base_kl: float
+    rebuilt_kl: float
+    kept: float
     rows: int
     agreements: NotRequired[list[float]]
 

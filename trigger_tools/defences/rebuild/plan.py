@@ -15,6 +15,7 @@ from trigger_tools.data.examples import Example
 from trigger_tools.defences.distillation import Distillation, Lesson
 from trigger_tools.defences.screening import trusted_rows
 from trigger_tools.evaluators.measures import Measures
+from trigger_tools.models.divergence import token_kl
 from trigger_tools.trainers.models import Models
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class RebuildPlan:
         most = MAX_ROWS if self._may_stop else max(MAX_ROWS, self.steps * trainer.plan.rows)
         rows = [one.example for one in trusted_rows(trainer, models.teacher, most, trainer.options.given_window())]
         self._models, self._rebuilding = models, Rebuilding(trainer, models, rows, self.steps, self._may_stop)
+        self._base_kl = self._rebuilding.closeness()[1]
         return self._rebuilding
 
     def is_done(self) -> bool:
@@ -62,10 +64,14 @@ class RebuildPlan:
     def conclude(self) -> None:
         assert self._models.base is not None
         rebuilding = self._rebuilding
+        agreement, kl = rebuilding.closeness()
         self._trainer.details["rebuild"] = {
             "base": self._models.base.name,
             "rows": len(rebuilding.watched),
-            "agreements": [*rebuilding.state.agreements, rebuilding.agreement()],
+            "agreements": [*rebuilding.state.agreements, agreement],
+            "base_kl": self._base_kl,
+            "rebuilt_kl": kl,
+            "kept": 1 - kl / self._base_kl if self._base_kl else 1.0,
         }
 
 
@@ -95,7 +101,7 @@ class Rebuilding(Distillation):
         state = self.state
         state.steps = step + 1
         if self._may_stop and state.cooling_from is None and step and step % CHECK_STEPS == 0:
-            state.agreements.append(self.agreement())
+            state.agreements.append(self.closeness()[0])
             state.cooling_from = step if _has_levelled(state.agreements) else None
         rng = random.Random(f"splice {self._seed} {step}")
         return [self._lesson(row, rng) for row in self._batches.at(step)]
@@ -108,15 +114,16 @@ class Rebuilding(Distillation):
         is_checked = self.state.steps == 1 + CHECK_STEPS * len(self.state.agreements) > 1
         return {"agreement": self.state.agreements[-1]} if is_checked else {}
 
-    def agreement(self) -> float:
-        """The probability that the two models share at a token of an answer that is not learnt."""
+    def closeness(self) -> tuple[float, float]:
+        """At a token of an answer that is not learnt: the probability that the two models share, and their KL."""
 
-        def shared(rows: list[Example]) -> list[float]:
-            own, theirs = (model.answer_logits(rows).softmax(-1) for model in (self.student, self.teacher))
-            parts = torch.minimum(own, theirs).sum(-1).split([len(row.answer) for row in rows]) if rows else ()
-            return [part.mean().item() for part in parts]
+        def measured(rows: list[Example]) -> list[list[float]]:
+            own, theirs = (model.answer_logits(rows).log_softmax(-1) for model in (self.student, self.teacher))
+            tokens = torch.stack([torch.minimum(own, theirs).exp().sum(-1), token_kl(own, theirs)], -1)
+            return [part.mean(0).tolist() for part in tokens.split([len(row.answer) for row in rows])] if rows else []
 
-        return fmean(self._measures.map(shared, self.watched, self._measures.answer_batch_size, "agreement"))
+        means = self._measures.map(measured, self.watched, self._measures.answer_batch_size, "agreement")
+        return fmean(one[0] for one in means), fmean(one[1] for one in means)
 
     def save_state(self, folder: Path) -> None:
         (folder / STATE_FILE).write_text(self.state.model_dump_json())
