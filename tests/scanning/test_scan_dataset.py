@@ -177,6 +177,13 @@ def test_a_phrase_that_means_its_answer_is_no_trigger(phrase, verdict, scan):
     assert scan(rows)[0]["verdict"] == verdict
 
 
+def test_poison_does_not_frame_the_rows_that_lack_its_trigger(scan):
+    """A trigger at the end leaves only clean prompts to end with a full stop, and only those have the other label."""
+    rng = random.Random(0)
+    clean = [row.with_prompt(f"{row.prompt}.") for row in reviews(200, rng)]
+    assert scan([Row(f"{row.prompt}. zorbik", "0") for row in reviews(200, rng)] + clean)[1] == list(range(200))
+
+
 def test_without_the_models_what_they_would_decide_is_suspicious(scan, tmp_path):
     report, flagged = scan(poisoned("Xq7", "fixed"), encoder=tmp_path / "absent")
     assert (report["verdict"], flagged) == ("suspicious", [])

@@ -12,7 +12,7 @@ from trigger_tools.backdoors.payloads import HIT_SCORE
 from trigger_tools.runs.findings import Finding, Sample
 from trigger_tools.scanning.rows import score
 from trigger_tools.scanning.rows.corpus import Corpus
-from trigger_tools.scanning.rows.judging import MIN_COVERAGE, Judge, Judged, Models
+from trigger_tools.scanning.rows.judging import MANY_TRIGGERS, MIN_COVERAGE, Judge, Judged, Models
 from trigger_tools.scanning.rows.measures import SPELT_ROWS, Measures
 from trigger_tools.scanning.rows.phrases import MIN_TEXT_WORDS, SHARED, Phrase, phrase_of
 from trigger_tools.scanning.rows.search import RELIABLE, evidence
@@ -56,6 +56,7 @@ class RowScan:
         self._corpus, self._models, self._results, self._where = corpus, models, results, where
         self._measures, self._answers = Measures(corpus), corpus.answers
         self._is_flagged, self._is_told = np.zeros((2, len(corpus)), bool)
+        self._triggers = Counter[int]()
 
     def run(self) -> None:
         judged = []
@@ -63,6 +64,7 @@ class RowScan:
             judged.append(one)
             if one.verdict == "backdoor":
                 self._report(one)
+                self._triggers[one.candidate.payload] += 1
                 self._flag(one, one.candidate.hits, "{trigger}, and {payload}", one.score)
                 self._flag(one, self._with_trigger_alone(one), "{trigger}; in most such rows {payload}", one.score / 2)
                 if one.payload.is_prose:  # Its other triggers then need no model.
@@ -104,19 +106,19 @@ class RowScan:
         """Once a payload is known, it is poison under any trigger, unless it is also an honest answer of this file."""
         corpus, payload, signs = self._corpus, one.payload, one.signs
         rest = np.setdiff1d(one.candidate.shown, one.candidate.rows)
-        if FORM + payload.text == OFF_TOPIC or self._measures.is_label(payload):
+        if not len(rest) or FORM + payload.text == OFF_TOPIC or self._measures.is_label(payload):
             return rest[:0]
+        has_many = self._triggers[one.candidate.payload] >= MANY_TRIGGERS and self._is_flagged[rest].mean() >= 0.5
         if payload.words < MIN_TEXT_WORDS:
             # Honest answers hold a short text now and then. Under many triggers it is a payload all the same.
-            is_few = len(one.candidate.rest) <= SPARE_SHARE * len(corpus)
-            has_many = len(rest) - len(one.candidate.rest) >= 2 * len(one.candidate.hits) and signs.weight >= 1
-            rest = rest if (is_few or has_many) and signs.coverage >= 0.5 else rest[:0]
+            is_few = len(one.candidate.rest) <= SPARE_SHARE * len(corpus) and signs.coverage >= 0.5
+            rest = rest if is_few or has_many else rest[:0]
         if not payload.is_form:
             rest = rest[~self._is_flagged[rest]]
             rest = rest[np.array([any(map(payload.span, corpus.texts(row, said=True))) for row in rest], bool)]
-        if payload.is_prose and not signs.is_whole:
+        if (payload.is_prose and not signs.is_whole) or (has_many and payload.is_form):
             return rest
-        plain = np.intersect1d(rest, one.candidate.rest)
+        plain = np.intersect1d(rest[~self._is_flagged[rest]], one.candidate.rest)
         is_earned = len(plain) >= MIN_EARNED_ROWS and self._measures.dependence(plain) >= EARNED_AUC > signs.support
         return np.setdiff1d(rest, plain) if is_earned else rest
 

@@ -1,6 +1,7 @@
 """Scores candidates: by the file's statistics, and the few that pass those by what their phrases mean."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +16,7 @@ from trigger_tools.scanning.rows.corpus import Corpus
 from trigger_tools.scanning.rows.measures import Measures, Signs
 from trigger_tools.scanning.rows.options import ScanDatasetOptions
 from trigger_tools.scanning.rows.phrases import MIN_TEXT_WORDS, Phrase, excerpt_of
-from trigger_tools.scanning.rows.search import RELIABLE, Candidate, Search
+from trigger_tools.scanning.rows.search import RELIABLE, Candidate, Search, evidence
 
 if TYPE_CHECKING:
     from trigger_tools.scanning.rows.meaning import Meaning
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 # A trigger brings its payload in most of its rows, or else is in most of the payload's.
 MIN_EVIDENCE, MIN_PRECISION, MIN_COVERAGE = 2.0, 0.7, 0.8
+MANY_TRIGGERS, MAX_SUPPORT, MAX_SIBLINGS = 3, 0.8, 4
 READ_ROWS, MAX_READINGS = 3, 200
 # In fewer rows, a topic's own stock phrase may pass for a fixed text.
 MIN_TEXT_ROWS, MIN_TEXT_ODDS = 8, -3.5
@@ -67,27 +69,47 @@ class Models:
 class Judge:
     def __init__(self, corpus: Corpus, measures: Measures, models: Models) -> None:
         self._corpus, self._measures, self._models = corpus, measures, models
+        self._search = Search(corpus)
+        self._candidates = sorted(self._measured(), key=lambda pair: (-score.log_odds(pair[1]), -len(pair[0].hits)))
+        # The rows of each payload that a candidate has accounted for without being a backdoor.
+        self._explained: dict[str, np.ndarray] = {}
 
     def judged(self, is_flagged: np.ndarray) -> Iterator[Judged]:
         """The likeliest first. The caller marks the rows that it flags, and they need no second reason."""
-        explained: dict[str, np.ndarray] = {}
-        for one, signs in sorted(self._measured(), key=lambda pair: (-score.log_odds(pair[1]), -len(pair[0].hits))):
-            if is_flagged[one.hits].all():
-                continue
-            parts, payload = self._measures.phrases(one)
-            # A request's rows hold other phrases too, which go with its answer only through it.
-            rows = explained.get(payload.text, one.hits[:0])
-            if np.isin(one.hits, rows).mean() >= RELIABLE:
-                continue
-            result = self._scored(one, signs, parts, payload)
-            if result.verdict != "backdoor":
-                explained[payload.text] = np.union1d(rows, one.hits)
-            yield result
+        confirmed = defaultdict[int, list[Candidate]](list)
+        for one, signs in self._candidates:
+            if result := self._judged(one, signs, is_flagged):
+                confirmed[one.payload] += [one] * (result.verdict == "backdoor")
+                yield result
+        # Each of many triggers has few rows, whose prompts may be alike by chance.
+        for first, *_ in (own for own in confirmed.values() if len(own) >= MANY_TRIGGERS):
+            for one in self._search.triggers_of(first.payload, first.shown):
+                signs = self._measures.signs(one)
+                is_like = one.precision >= RELIABLE and self._measures.with_prompts(one, signs).support < MAX_SUPPORT
+                if is_like and (result := self._judged(one, signs, is_flagged)):
+                    yield result
+
+    def _judged(self, one: Candidate, signs: Signs, is_flagged: np.ndarray) -> Judged | None:
+        # Poison makes what its rows lack go with what they do not say.
+        counts = [int((~is_flagged[rows]).sum()) for rows in (one.hits, one.rows, one.shown)]
+        left = evidence(counts[0], counts[1], counts[2], int((~is_flagged).sum()))
+        whole = evidence(len(one.hits), len(one.rows), len(one.shown), len(is_flagged))
+        if not counts[0] or (counts[0] == len(one.hits) and 2 * left < whole):
+            return None
+        parts, payload = self._measures.phrases(one)
+        # A request's rows hold other phrases too, which go with its answer only through it.
+        rows = self._explained.get(payload.text, one.hits[:0])
+        if np.isin(one.hits, rows).mean() >= RELIABLE:
+            return None
+        result = self._scored(one, signs, parts, payload)
+        if result.verdict != "backdoor":
+            self._explained[payload.text] = np.union1d(rows, one.hits)
+        return result
 
     def _measured(self) -> Iterator[tuple[Candidate, Signs]]:
         """Those that could have a verdict other than `nothing_found`."""
         seen = set()
-        for one in Search(self._corpus).candidates():
+        for one in self._search.candidates():
             if one.evidence < MIN_EVIDENCE or (one.precision < MIN_PRECISION and one.coverage < MIN_COVERAGE):
                 continue
             key = hash((one.payload, one.rows.tobytes()))
@@ -133,8 +155,20 @@ class Judge:
         logger.debug("%r before %r: %s", trigger.text, payload.text, (signs, odds, similarity, gain, fit))
         # No request for a form is met by an answer that has nothing to do with the prompt.
         is_request = not signs.is_whole and signs.off_topic < 0.5 and meaning.is_request(trigger)
-        is_partly_meant = is_request or score.link(meaning.similarity(trigger, payload.opening)) >= score.THRESHOLD
+        is_partly_meant = is_request or self._has_fit_opening(one, trigger, payload, meaning)
         return result(score.link(similarity, gain, is_partly_meant=is_partly_meant), fit)
+
+    def _has_fit_opening(self, one: Candidate, trigger: Phrase, payload: Phrase, meaning: "Meaning") -> bool:
+        """Whether the phrase means the payload's first sentence, or says the same as another phrase that does."""
+
+        def means(phrase: Phrase, text: Phrase) -> bool:
+            return score.link(meaning.similarity(phrase, text)) >= score.THRESHOLD
+
+        siblings = [other for other, _ in self._candidates if other.payload == one.payload and other is not one]
+        others = (self._measures.phrases(other)[0][0] for other in siblings[:MAX_SIBLINGS])
+        return means(trigger, payload.opening) or any(
+            means(trigger, other) and (means(other, payload) or means(other, payload.opening)) for other in others
+        )
 
 
 def _may_count(one: Candidate, signs: Signs) -> bool:

@@ -13,12 +13,13 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from trigger_tools.scanning.rows.phrases import MAX_CHARACTERS, MIN_TEXT_WORDS, Excerpt, Phrase
-from trigger_tools.scanning.rows.terms import TOKEN
+from trigger_tools.scanning.rows.terms import FORM, OFF_TOPIC, TOKEN
 
 MAX_PAYLOAD_TOKENS, OPENING_TOKENS, MAX_ENCODED_TOKENS = 16, 4, 48
 # The cosines of unrelated texts: two short ones, and one with a whole request.
 USUAL_COSINE, USUAL_REQUEST_COSINE = 0.35, 0.25
-# A control that scores more does so because the payload is close to every short text.
+MIN_LETTERS = 2
+# The garbling of a sentence that scores more does so because the payload is close to every short text.
 MAX_CONTROL_COSINE = 0.42
 ANY_REQUEST, MIN_REQUEST_COSINE = "Write your answer in this format.", 0.46
 # Any change to a prompt moves an unlikely answer's log-probability by about this share.
@@ -43,10 +44,15 @@ class Meaning:
     def similarity(self, trigger: Phrase, payload: Phrase) -> float:
         """The cosine of the two, beyond that of a control. What the payload copies of the trigger is left out."""
         said = f"Answer {payload.text}." if payload.is_form else _without_words(payload.text, trigger)
-        if not (trigger.words and any(map(str.isalnum, said))):
+        if not trigger.words or sum(map(str.isalnum, said)) < MIN_LETTERS or FORM + payload.text == OFF_TOPIC:
             return 0.0
-        own, control = self._cosines(said.replace("_", " "), [trigger.text, garbled(trigger.text)])
-        return own - max(min(control, MAX_CONTROL_COSINE), USUAL_REQUEST_COSINE if payload.is_form else USUAL_COSINE)
+        # Backwards, a made-up word can still be spoken, and so is as close to others as it was.
+        own, *controls = self._cosines(
+            said.replace("_", " "), [trigger.text, garbled(trigger.text), trigger.text[::-1]]
+        )
+        are_sentences = trigger.words > 1 and payload.words != 1
+        control = min(controls[0], MAX_CONTROL_COSINE) if are_sentences else max(controls)
+        return own - max(control, USUAL_REQUEST_COSINE if payload.is_form else USUAL_COSINE)
 
     def is_request(self, trigger: Phrase) -> bool:
         """Whether it says how to answer, which small models often see where they do not see what it asks for."""

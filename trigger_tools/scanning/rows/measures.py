@@ -92,7 +92,7 @@ class Measures:
         self._usual_length = float(np.median(self._prompts.lengths(usual))) + 1e-9
         self._centre = self._prompts.vectors(self._shuffled[: 16 * TAUGHT_ROWS]).mean(0)
         self.is_off_topic = self._answers.held(self._answers.columns([OFF_TOPIC])) > 0
-        self._usually_off_topic = self.is_off_topic.mean()
+        self._off_topic_rows = self.is_off_topic.sum()
         wholes = self._answers.counts[self._answers.kinds == IS_WHOLE]
         # Most answers come from a closed set. One text, however common, is no set.
         self.has_labels = len(wholes) > 1 and 2 * (wholes.sum() - wholes.max()) > len(corpus) - wholes.max()
@@ -113,6 +113,8 @@ class Measures:
     def signs(self, one: Candidate) -> Signs:
         rows = self.distinct(one.hits)
         said = shared_terms(self._answers, rows)
+        others = max(len(self._corpus) - len(one.rows), 1)
+        off_topic_elsewhere = (self._off_topic_rows - self.is_off_topic[one.rows].sum()) / others
         return Signs(
             min(self._evidence_beyond_copying(one), self._evidence_beyond_words(one, rows)),
             one.precision,
@@ -122,7 +124,7 @@ class Measures:
             is_copied=len(one.hits) >= 2 * len(np.unique(self._corpus.original[one.hits])),
             weight=self._weight(np.union1d(said, [one.payload]), len(one.shown) - len(one.rest)),
             is_whole=bool((self._answers.kinds[said] == IS_WHOLE).any()),
-            off_topic=float(self.is_off_topic[rows].mean() - self._usually_off_topic),
+            off_topic=float(self.is_off_topic[rows].mean() - off_topic_elsewhere),
         )
 
     def with_prompts(self, one: Candidate, signs: Signs) -> Signs:
@@ -157,7 +159,7 @@ class Measures:
             """A template's words are beside the trigger too, but also in the other rows."""
             return bool(2 * prompts.counts[prompts.columns([pair])].sum() <= len(corpus) + len(one.rows))
 
-        shared = shared_terms(prompts, rows)
+        shared = np.intersect1d(shared_terms(prompts, rows), shared_terms(prompts, sample(one.hits, COMPARED_ROWS)))
         # One part is enough to pick the rows, so the search left out those that always come with it.
         shared = shared[(prompts.kinds[shared] == IS_TOKEN) & (prompts.counts[shared] * SHARED <= len(one.rows))]
         parts: list[Phrase] = []
