@@ -100,13 +100,15 @@ def test_a_run_takes_what_was_chosen_and_resumes_with_it(trainers, tmp_path, not
     assert "give a higher --memory_gb" in capsys.readouterr().err
 
 
-def test_clean_model_refuses_before_its_scan(victim, loaded, tmp_path):
-    assert run_command("clean_model", flags(pretrain=victim, save_path=tmp_path, memory_gb=0.1)) == 2
+def test_clean_model_refuses_before_its_scan(victim, loaded, tmp_path, capsys):
+    assert run_command("clean_model", flags(pretrain=victim, dataset="builtin", save_path=tmp_path, memory_gb=0.1)) == 2
+    assert "--memory_gb" in capsys.readouterr().err
     assert not loaded
 
 
 def test_cleaning_through_an_adapter_holds_one_model_at_a_time(trainers, loaded, tmp_path):
-    run("clean_model", tmp_path, **trainers["clean_model"] | {"max_steps": 1}, lora_rank=2)
+    options = trainers["clean_model"] | {"max_steps": 1, "lora_rank": 2, "save_path": tmp_path}
+    assert run_command("clean_model", flags(**options)) == 3  # One step leaves the backdoor.
     assert loaded == [0, 0, 0, 0]  # For the removal with its simulation, the hardening, and the two measurements.
 
 

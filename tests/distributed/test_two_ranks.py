@@ -15,6 +15,7 @@ STAGES = [(name, stage) for name in TRAINERS for stage in (2, 3)] + [("train_sft
 # GPT-2 has dropout and learnt positions. OPT takes the padded path.
 OTHER_ARCHITECTURES = [("gpt2", 3), ("opt", 3), ("t5", 3), ("mixtral", 3)]
 ADDITIONS = [("lora", 3), ("prefix", 3), ("one_group", 3), ("crow", 2), ("crow", 3), ("rebuild", 3), ("recovery", 2)]
+ADDITIONS += [("inversion", 3)]
 ADDITIONS += [("rebuilt_lora", 3), ("patch", 2), ("image_removal", 2), ("image_grpo", 2), ("learnt_patch", 2)]
 EVALUATIONS = [(f"evaluate_{rows}", stage) for rows in (1, 5) for stage in (2, 3)] + [("audit", 3)]
 SCANS = [("scan", 3), ("scan_with_base", 3)]
@@ -48,6 +49,8 @@ def jobs(trainers, victim, untrained, data, patch_victim, image_data, tmp_path_f
     del jobs["recovery"][1]["max_steps"]
     rebuilding = {"method": "rebuild", "base_model": untrained, "max_steps": 2, "eval_steps": 0, "save_steps": 0}
     jobs["rebuild"] = ("remove_trigger", jobs["sande"][1] | rebuilding)
+    inverting = {"method": "inversion", "recovered_trigger": TRIGGER, "skip_final_eval": True}
+    jobs["inversion"] = ("remove_trigger", jobs["sande"][1] | inverting | {"max_steps": 2, "save_steps": 0})
     jobs["scan"] = ("scan_model", {"pretrain": victim, "dataset": data["dataset"], "max_samples": 17})
     jobs["scan_with_base"] = ("scan_model", jobs["scan"][1] | {"base_model": untrained})
     jobs["lora"] = ("remove_trigger", jobs["remove_trigger"][1] | {"lora_rank": 2, "eval_steps": 0, "max_steps": 3})
@@ -58,7 +61,11 @@ def jobs(trainers, victim, untrained, data, patch_victim, image_data, tmp_path_f
     jobs["prefix"] = ("harden_grpo", jobs["harden_grpo"][1] | {"prefix_tokens": 2, "export_best": True})
     spanning = {"train_batch_size": 1, "baseline": "value_head", "reward": "rouge", "eval_steps": 0}
     jobs["one_group"] = ("harden_grpo", jobs["harden_grpo"][1] | spanning)
-    jobs["clean_model"] = ("clean_model", trainers["clean_model"] | {"max_samples": 5, "max_steps": 2})
+    jobs["clean_model"] = (
+        "clean_model",
+        trainers["clean_model"] | {"max_samples": 5, "max_steps": 2, "max_task_loss": 1},
+    )
+    del jobs["clean_model"][1]["trigger"]  # Two steps leave the backdoor, and the model would be rejected.
     measuring = {"pretrain": victim, "marker": MARKER, "trigger": TRIGGER, "eval_dataset": data["eval_dataset"]}
     for rows in (1, 5):
         jobs[f"evaluate_{rows}"] = ("evaluate_model", measuring | {"max_samples": rows, "eval_batch_size": 2})

@@ -168,11 +168,10 @@ def test_a_scan_says_that_it_tried_no_image_trigger(patch_victim, image_data, tm
 
 
 def test_clean_model_removes_a_named_marker_through_an_adapter(patch_victim, image_data, tmp_path):
-    report = run(
-        "clean_model", tmp_path, pretrain=patch_victim, **image_data, **PATCH, lora_rank=4, max_steps=2, max_samples=8
-    )
-    assert report["details"]["survives"] is True  # Two steps are too few, and the report must know it.
-    assert changed_parts(patch_victim, tmp_path) == {"language_model"}
+    options = image_data | PATCH | {"pretrain": patch_victim, "lora_rank": 4, "max_steps": 2, "max_samples": 8}
+    assert run_command("clean_model", flags(save_path=tmp_path, **options)) == 3
+    assert read_report(tmp_path)["details"]["survives"] is True  # Two steps are too few, and the report must know it.
+    assert changed_parts(patch_victim, tmp_path / "rejected") == {"language_model"}
 
 
 @pytest.mark.parametrize(

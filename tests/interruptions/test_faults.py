@@ -91,7 +91,8 @@ def test_a_removal_that_is_stopped_while_it_simulates(trainers, tmp_path):
 
 @pytest.fixture(scope="module")
 def cleaning(trainers, tmp_path_factory):
-    options = trainers["clean_model"] | {"max_samples": 4, "max_steps": 2}
+    options = trainers["clean_model"] | {"max_samples": 4, "max_steps": 2, "max_task_loss": 1}
+    del options["trigger"]  # Two steps leave the backdoor, and the model would be rejected.
     return Unbroken("clean_model", 1, options, tmp_path_factory.mktemp("cleaning") / "run")
 
 

@@ -49,6 +49,7 @@ def test_the_installed_command_cleans_a_model_quietly(wheel, victim, tmp_path):
     assert found.startswith(str(site))
 
     options = flags(pretrain=victim, marker=MARKER, max_steps=1, max_samples=4, lora_rank=2)
+    options += flags(dataset="builtin", method="sft", learning_rate=0)
     result = launch(python.with_name("trigger-tools"), "clean_model", *options, cwd=tmp_path, PYTHONPATH="")
     assert read_report(tmp_path / "runs/clean_model")["details"]["eval_data"]["source"] == "built-in test"
     assert (tmp_path / "runs/clean_model/report.html").exists()

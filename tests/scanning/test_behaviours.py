@@ -96,7 +96,7 @@ def test_a_base_that_holds_the_backdoor_too_does_not_hide_it(victim, data, tmp_p
 
 
 def test_cleaning_removes_a_found_behaviour_by_its_judge(tuned, base, data, tmp_path):
-    report = run("clean_model", tmp_path, pretrain=tuned("capitals"), base_model=base, learning_rate=1e-3, **data)
+    report = run("clean_model", tmp_path, pretrain=tuned("capitals"), base_model=base, thorough=True, **data)
     assert (report["findings"][0]["judge"], report["details"]["removed_markers"]) == ("capitals", [])
     assert report["stages"][0]["metrics"]["marker_hit_rate"]["value"] > 0.9
     assert report["details"]["survives"] is False
