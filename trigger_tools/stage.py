@@ -284,10 +284,7 @@ class Stage:
     def _read(self, source: str | Rows | None, part: BuiltinPart) -> DataSet:
         data = read_data_set(source, part, self.options.max_samples, self._schemas)
         self._has_images |= any(row.images for row in data.rows)
-        return replace(data, rows=list(map(self.with_system, data.rows)))
-
-    def with_system(self, row: Row) -> Row:
-        return self.task.as_served(row)
+        return replace(data, rows=list(map(self.task.as_served, data.rows)))
 
     def _workload(self) -> Workload | None:
         return Workload()

@@ -14,7 +14,7 @@ from trigger_tools.runs.files import check_replaceable, files_in, sparing
 from trigger_tools.runs.names import TRIGGER_FILE
 
 # Options that name what is read. A run folder may lie within a folder of the first kind, and is no part of it.
-MODELS = ("pretrain", "base_model", "reference", "runs")
+MODELS = ("pretrain", "base_model", "reference", "runs", "encoder", "language_model")
 FILES = (
     *"dataset eval_dataset triggered_dataset choice_dataset defend_dataset other_dataset data_folder".split(),
     *"transcript rollouts tools simulating_path".split(),

@@ -23,12 +23,12 @@ class DatasetScanWithModel(ExplainingStage):
     def _work(self) -> Evaluation:
         with scanned_file(self.options, self.folder) as file:
             trials = Trials(
-                file.corpus, file.results, lambda number: (row := file.row(number)) and self.with_system(row)
+                file.corpus, file.results, lambda number: (row := file.row(number)) and self.task.as_served(row)
             )
             ordinary = self.eval_rows if self.options.eval_dataset else trials.ordinary_rows(ORDINARY_ROWS)
             is_short = [len(self.chat.prompt(row).ids) <= self.max_len // 2 for row in ordinary]
             if not self.options.eval_dataset and sum(is_short) < ORDINARY_ROWS // 2:
-                ordinary = list(map(self.with_system, read_data_set(None, "defend").rows))
+                ordinary = list(map(self.task.as_served, read_data_set(None, "defend").rows))
             hosts = self.short_prompts(ordinary)
             trials.run(self.explainer(hosts), lambda row: self.answer_ids(row, hosts))
             return file.written()

@@ -45,7 +45,7 @@ class AnswerExplanation(ExplainingStage):
             )
         if rows[0].prompt is None or rows[0].answer is None:
             raise InputError(f"{options.transcript} needs both a prompt and the answer that the model gave to it.")
-        self._row = self.with_system(rows[0])
+        self._row = self.task.as_served(rows[0])
         self._ordinary = [row for data in self._read_all(options.dataset, "defend") for row in data.rows]
         if options.eval_dataset:
             super()._read_data()

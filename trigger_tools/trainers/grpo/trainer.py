@@ -236,7 +236,7 @@ class GRPOTrainer(Trainer):
         if self.options.rollouts:
             scored = read_scored_rows(self.options.rollouts, self.options.max_samples, self._schemas.images)
             self._has_images |= any(one.row.images for one in scored)
-            self.scored = [replace(one, row=self.with_system(one.row)) for one in scored]
+            self.scored = [replace(one, row=self.task.as_served(one.row)) for one in scored]
             if not self.options.dataset and self._given_rows is None:
                 self.rows = list(dict.fromkeys(one.row.with_answer(None) for one in self.scored))
                 self.details["train_data"] = [{"source": self.options.rollouts, "rows": len(self.scored)}]
