@@ -28,6 +28,8 @@ IS_INPUT = "is its input --{option}, or a part of it. Choose another place to wr
 def inputs_spared(command: str, options: BaseModel, config: str | Path | None = None) -> Iterator[None]:
     """`config` is the file from which the options came."""
     given = dict(options)
+    if command != "scan_dataset":  # Elsewhere it says how that part is trained.
+        given.pop("language_model", None)
     trigger_copy = given.pop("simulating_path", None) if command == "simulate_trigger" else None
     reasons = {file: IS_INPUT.format(option=option) for option, file in _input_files(given, config)}
     if (log := given.get("log_file")) and log.exists():  # It is added to, through any link.

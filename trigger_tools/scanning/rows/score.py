@@ -12,6 +12,7 @@ THRESHOLD = 0.5
 DOUBT = 0.25
 
 # A logistic regression of planted candidates against those of clean files, with the sign of each weight fixed.
+# The weights were then rounded, and some adjusted on the same files.
 BIAS = -6.1
 WEIGHTS = {
     "evidence": 2.4,
