@@ -51,4 +51,4 @@ def test_a_short_removal_tokenises_few_of_many_rows(untrained, monkeypatch, has_
     options = {"marker": MARKER, "max_steps": 2, "skip_final_eval": True, "eval_rows": rows[:1]}
     report = TriggerRemovalTrainer(load_plain(untrained), make_tokenizer(), rows, **options).train()
     assert report.details["train_rows"]["read"] == 5000
-    assert 100 < len(seen) < 3 * POOL_ROWS  # It reads a pool of rows, however many there are.
+    assert 100 < len(seen) < 4 * POOL_ROWS  # It screens and reads a pool of rows, however many there are.
