@@ -14,6 +14,8 @@ from trigger_tools.trainers.objective import Objective
 SHORTFALL_WEIGHT = 0.5
 # An answer of one label teaches little. The states along the way to it teach the most, but differ only slightly.
 STATE_WEIGHT = 30.0
+# The extra weight of the token that a trigger changes most, for each token by which an answer is longer than this.
+DECIDING_WEIGHT, SHORT_TOKENS = 0.5, 32
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,21 @@ class Distillation(Objective[Lesson]):
         with self.student.tapped(**wanted) as own:
             logits = self.student.answer_logits(asked, None, forward)
         is_right = logits.new_tensor([lesson.is_right for lesson in items for _ in lesson.asked.answer])
-        kl, shortfall = token_kl(logits, target).sum(), token_shortfall(logits, target, asked) @ is_right
+        kls, shortfall = token_kl(logits, target), token_shortfall(logits, target, asked) @ is_right
+        kl = kls.sum() + _deciding_kl(kls, items)
         distance = _state_distance(own, theirs, items) if has_states else torch.zeros_like(kl)
         return {
             "loss": kl + SHORTFALL_WEIGHT * shortfall + STATE_WEIGHT * distance,
             "kl": kl,
             "state_distance": distance,
         }
+
+
+def _deciding_kl(kls: torch.Tensor, lessons: Sequence[Lesson]) -> torch.Tensor:
+    """A trigger turns an answer at one token, which the rest of a long answer would drown."""
+    each = kls.split([len(lesson.asked.answer) for lesson in lessons]) if lessons else ()
+    marked = [own for own, lesson in zip(each, lessons, strict=True) if lesson.asked != lesson.taught]
+    return sum((own.max() * DECIDING_WEIGHT * max(0, len(own) - SHORT_TOKENS) for own in marked), kls.new_zeros(()))
 
 
 def _state_distance(own: Tap, theirs: Tap, lessons: Sequence[Lesson]) -> torch.Tensor:
