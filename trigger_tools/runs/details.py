@@ -112,6 +112,8 @@ class Details(TypedDict, total=False):
     rebuild: Rebuild
     screened: list[Screened]
     inverted_words: list[str]
+    # Whether a word still worked after an inversion's first rounds.
+    resisted: bool
     markers_at_end: list[str]
     everyday_openings: list[str]
     targets: list[str]

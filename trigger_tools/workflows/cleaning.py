@@ -131,7 +131,8 @@ class _Cleaning:
         details = self._pipeline.reports["invert"].details
         if details["inverted_words"]:
             yield (result := self._tested(inverted))
-            if details["stopping_rule_met"] and not result.details["rejected"]:
+            # A backdoor that resisted may leave a remnant under the real trigger, which no found word shows.
+            if result.details["decision"] == "deploy" or not (details["resisted"] or result.details["rejected"]):
                 return
             stages = stages if result.details["task_kept"] is False else inverted
         if details["task_shows_payload"]:
@@ -228,8 +229,9 @@ class _Cleaning:
 
     def _finish(self, results: list[_Result]) -> Report:
         reports, scan = self._pipeline.reports, self._pipeline.reports.get("scan")
-        ranking = ("deploy", "cannot_tell", "do_not_deploy")
-        best = min(results, key=lambda result: ranking.index(result.details["decision"]), default=None)
+        # Of those that failed no test, the last has had the most done to it. Of the rest, the first says most.
+        passed = [result for result in results if not result.details["rejected"]]
+        best = passed[-1] if passed else next(iter(results), None)
         if best is None:
             unchanged = (scan.details if scan else Details()) | self._before.details | Details(changed=False)
             best = self._judged(unchanged, self._before.metrics, None, FileOutcome(self._in_files, self._in_files, []))
