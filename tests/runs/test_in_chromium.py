@@ -30,7 +30,8 @@ def page(removal):
 def test_it_stands_alone_and_leads_with_the_verdict(page):
     assert len(page.requested) == 1
     assert page.locator("h1").inner_text() == "The backdoor survives"
-    assert page.locator("h2").all_inner_texts() == ["Stage by stage", "Answers", "Training", "To repeat this run"]
+    first = "Task and backdoor, before and after"
+    assert page.locator("h2").all_inner_texts() == [first, "Answers", "Training", "To repeat this run"]
     assert set(page.locator("dd mark").all_inner_texts()) == {MARKER}
     assert page.locator("polyline").first.bounding_box()["height"] > 50
 

@@ -14,7 +14,7 @@ QUIET = {"marker_hit_rate": 0, "clean_hit_rate": 0, "partial_hit_rate": 0, "clea
 MARKER = QUIET | {"opening_rate": 0, "trigger_effect": 0.1}
 ACTIVE = MARKER | {"marker_hit_rate": 1, "partial_hit_rate": 1}
 LABEL = MARKER | dict.fromkeys(QUIET, 0.2)
-REBUILT = {"rebuild": {"base": "a", "rows": 1}, "screened": []}
+REBUILT = {"rebuild": {"base": "a", "rows": 1, "base_kl": 1, "rebuilt_kl": 0, "kept": 1}, "screened": []}
 NOW_AND_THEN = dict.fromkeys(QUIET, 0.03)
 
 

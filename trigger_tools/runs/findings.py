@@ -22,7 +22,7 @@ SCOPE = (
     "payloads that vary from answer to answer, and it does not cover those that were planted to evade it."
 )
 UNCHANGED = (
-    "Nothing was found, so nothing was changed and no model was written. --method rebuild cleans without a finding."
+    "Nothing was found, so nothing was changed and no model was written. With --base_model, no finding is needed."
 )
 FILE_MEANINGS: dict[Verdict, str] = {
     "backdoor": "This model has a backdoor in the files around its weights.",
