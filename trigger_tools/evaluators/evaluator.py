@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import groupby
 from statistics import fmean
 from typing import Any, Literal
@@ -189,6 +190,7 @@ class Evaluator:
             ):
                 record["sample"] = sample["answer"]
 
+    @cached_property
     def _payload_details(self) -> Details:
         """Which hits an ordinary answer may give, so that a few of them show no backdoor."""
         payload, judge = self.payload, getattr(self._options, "judge", None)
@@ -312,7 +314,7 @@ class Evaluator:
         if condition == "triggered":
             details["cut_answers"] = sum("cut" in record for record in records) + encoded.counts.dropped
         if condition in ("triggered", "plain") and (self.payload or self.tests_trigger):
-            details |= self._payload_details()
+            details |= self._payload_details
         return Evaluation({}, records, details), answers
 
     def _reference(self, row: Row) -> str:
