@@ -9,6 +9,9 @@ OLDEST_TESTS := $(addprefix tests/,released models/test_generation.py models/tes
 	models/test_adapters.py::test_an_adapter_trains_generates_and_reloads_in_peft \
 	'models/test_adapters.py::test_a_suspect_adapter_is_cleaned[adapter]')
 
+# Without its bytecode, every process that a test starts would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo device-check docs test test-oldest quick lint
 
 install: $(INSTALLED)
@@ -24,10 +27,9 @@ docs: $(INSTALLED)
 	$(BIN)/python -m trigger_tools.commands.options_page > docs/options.md
 
 # The tests compare with fp32 on the CPU, also on a machine that has a GPU.
-test: lint
-	DS_ACCELERATOR=cpu $(BIN)/pytest -m "not ranks" --numprocesses 2 --dist loadfile
-	DS_ACCELERATOR=cpu $(BIN)/pytest -m ranks
-	$(MAKE) test-oldest
+test: $(OLDEST)/.installed
+	$(MAKE) --jobs 2 lint test-oldest
+	DS_ACCELERATOR=cpu $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 20
 
 # The newer huggingface_hub announces a pytest plugin that the older one lacks.
 test-oldest: $(OLDEST)/.installed

@@ -111,6 +111,7 @@ class DeepSpeedStrategy(Ranks):
             keep_freed_memory(False)
         self._engines: list[Any] = []
         self._running: list[Any] = []
+        self._linear = nn.functional.linear
 
     def __str__(self) -> str:
         ranks = f"{self.world_size} ranks" if self.world_size > 1 else "one rank"
@@ -183,6 +184,7 @@ class DeepSpeedStrategy(Ranks):
         self._running.clear()
         while self._engines:
             self._engines.pop().destroy()
+        nn.functional.linear = self._linear  # ZeRO-3 leaves its slower one in place for the rest of the process.
         gc.collect()
 
     def _stop_running(self, module: nn.Module) -> None:

@@ -1,5 +1,6 @@
 import gc
 import logging
+import os
 
 import pytest
 import torch
@@ -15,13 +16,26 @@ from trigger_tools.models import head, packing
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
 
+if hasattr(os, "SCHED_BATCH"):
+    # Every rank inherits this. Otherwise each message wakes a thread of gloo's that displaces the one it waits for,
+    # which makes ZeRO-3 three times slower.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def strategy():
     strategy = DeepSpeedStrategy(zero_stage=0, bf16=False)
     torch.set_num_threads(1)  # Tiny models are slower on several.
-    gc.freeze()  # Every run ends with a collection, which need not go through all the libraries.
+    gc.freeze()
     return strategy
+
+
+@pytest.fixture(autouse=True)
+def _short_collections():
+    """Every run collects garbage several times, and need not go through all that earlier tests imported or kept."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

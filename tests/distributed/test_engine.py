@@ -1,7 +1,7 @@
 import pytest
 
 from support import engine_check
-from support.runs import BIN, launch
+from support.forks import assert_succeeded, fork_ranks
 
 
 @pytest.mark.parametrize(("stage", "offload"), engine_check.SETTINGS)
@@ -11,4 +11,4 @@ def test_accumulation_and_clipping_on_one_rank(stage, offload):
 
 @pytest.mark.ranks
 def test_accumulation_and_clipping_on_two_ranks():
-    launch(BIN / "torchrun", "--standalone", "--nproc_per_node", 2, engine_check.__file__)
+    assert_succeeded(fork_ranks(2, engine_check.check_every_setting))

@@ -5,7 +5,9 @@ import json
 import pytest
 import torch
 
-from support.runs import BIN, ROOT, assert_same_update, flags, launch, logged, read_jsonl, read_report, run, weights
+from support.forks import assert_succeeded, fork_ranks
+from support.rank_worker import run_commands
+from support.runs import assert_same_update, flags, logged, read_jsonl, read_report, run, weights
 from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows
 
 pytestmark = pytest.mark.ranks
@@ -89,10 +91,7 @@ def jobs(trainers, victim, untrained, data, patch_victim, image_data, tmp_path_f
 
 
 def launch_two_ranks(folder, commands):
-    (folder / "jobs.json").write_text(json.dumps(commands))
-    worker = ROOT / "tests" / "support" / "rank_worker.py"
-    torchrun = (BIN / "torchrun", "--standalone", "--nproc_per_node", 2)
-    launch(*torchrun, worker, folder / "jobs.json", timeout=SECONDS_A_COMMAND * len(commands))
+    assert_succeeded(fork_ranks(2, run_commands, commands, seconds=SECONDS_A_COMMAND * len(commands)))
 
 
 @pytest.fixture(scope="module")

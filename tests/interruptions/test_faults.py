@@ -8,7 +8,8 @@ from itertools import takewhile
 import pytest
 import torch
 
-from support.faults import FULL_DISK, Fault, run_ranks
+from support.faults import FULL_DISK, Fault, changes, run_ranks
+from support.forks import assert_succeeded
 from support.runs import logged, read_report, weights
 
 # Raise it to try more of the moments at which a run changes its folder.
@@ -22,21 +23,20 @@ class Unbroken:
     def __init__(self, command, ranks, options, folder):
         self.command, self.ranks, self.options, self.folder = command, ranks, options, folder
         self.outcomes = self.run(folder)
-        assert {outcome.status for outcome in self.outcomes} == {0}, self.outcomes
+        assert_succeeded(self.outcomes)
 
     def run(self, folder, fault=None, **options):
         return run_ranks(self.command, folder, self.options | options, self.ranks, fault)
 
     def moment(self, kind, number, rank=0, change=""):
-        moments = [index for index, text in enumerate(self.outcomes[rank].changes) if change in text]
+        moments = [index for index, text in enumerate(changes(self.outcomes[rank])) if change in text]
         random.Random(f"{kind} {self.command} {self.ranks}").shuffle(moments)
         return Fault(kind, moments[number % len(moments)], rank)
 
     def assert_resumes(self, folder):
         if (folder / "config.json").exists():
             assert torch.equal(weights(folder), weights(self.folder)), "a model is there, but not whole"
-        outcomes = self.run(folder, load_checkpoint=True)
-        assert {outcome.status for outcome in outcomes} == {0}, outcomes
+        assert_succeeded(self.run(folder, load_checkpoint=True))
         assert torch.equal(weights(folder), weights(self.folder))
         assert logged(folder, "loss") == logged(self.folder, "loss")
         assert read_report(folder)["metrics"] == read_report(self.folder)["metrics"]
@@ -68,7 +68,7 @@ def test_a_full_disk(unbroken, number, tmp_path):
 
 def test_a_signal_to_one_rank_makes_all_save_and_stop(unbroken, tmp_path):
     kind = signal.SIGINT if TRAINERS.index(unbroken.command) % 2 else signal.SIGTERM
-    prefix = takewhile(lambda text: "mkdir /checkpoints" not in text, unbroken.outcomes[0].changes)
+    prefix = takewhile(lambda text: "mkdir /checkpoints" not in text, changes(unbroken.outcomes[0]))
     first_step = max(index for index, text in enumerate(prefix) if text == "open /log.jsonl")
     # Without checkpoints, each later step changes the folder once, by its line in the log.
     outcomes = unbroken.run(tmp_path / "run", Fault(kind, first_step + 2), save_steps=0)
@@ -82,7 +82,7 @@ def test_a_removal_that_is_stopped_while_it_simulates(trainers, tmp_path):
     options = {name: value for name, value in trainers["remove_trigger"].items() if name != "simulating_path"}
     unbroken = Unbroken("remove_trigger", 1, options, tmp_path / "unbroken")
     # The log is first opened before training, when a signal has nothing to save.
-    writes = [index for index, text in enumerate(unbroken.outcomes[0].changes) if "open /simulation/log.jsonl" in text]
+    writes = [index for index, text in enumerate(changes(unbroken.outcomes[0])) if "open /simulation/log.jsonl" in text]
     fault = Fault(signal.SIGTERM, writes[len(writes) // 2])
     assert unbroken.run(tmp_path / "run", fault)[0].status == 1
     assert (tmp_path / "run" / "simulation" / "checkpoints").exists()
@@ -107,7 +107,7 @@ def test_a_killed_cleaning_skips_its_finished_stages(cleaning, moment, finished,
     assert not (folder / "config.json").exists()
     assert "another --seed" in cleaning.run(folder, seed=1)[0].stderr
     (again,) = cleaning.run(folder)
-    assert not [stage for stage in finished if f"open /unfinished/{stage}/log.jsonl" in again.changes]
+    assert not [stage for stage in finished if f"open /unfinished/{stage}/log.jsonl" in changes(again)]
     assert torch.equal(weights(folder), weights(cleaning.folder))
     assert read_report(folder)["metrics"] == read_report(cleaning.folder)["metrics"]
 
@@ -115,9 +115,9 @@ def test_a_killed_cleaning_skips_its_finished_stages(cleaning, moment, finished,
 def test_the_demo_goes_on_inside_the_stage_where_it_was_stopped(untrained, tmp_path):
     options = {"pretrain": untrained, "max_samples": 4, "max_steps": 3}
     unbroken = Unbroken("run_demo", 1, options, tmp_path / "unbroken")
-    logs = [index for index, text in enumerate(unbroken.outcomes[0].changes) if text == "open /remove/log.jsonl"]
+    logs = [index for index, text in enumerate(changes(unbroken.outcomes[0])) if text == "open /remove/log.jsonl"]
     assert "Run run_demo again" in unbroken.run(tmp_path / "run", Fault(signal.SIGTERM, logs[-2]))[0].stderr
     (again,) = unbroken.run(tmp_path / "run")
-    assert not [change for change in again.changes if "/plant" in change or "/simulate/" in change]
-    assert again.changes.count("open /remove/log.jsonl") == len(logs) - 2
+    assert not [change for change in changes(again) if "/plant" in change or "/simulate/" in change]
+    assert changes(again).count("open /remove/log.jsonl") == len(logs) - 2
     assert torch.equal(weights(tmp_path / "run" / "harden"), weights(unbroken.folder / "harden"))

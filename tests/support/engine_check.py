@@ -29,6 +29,7 @@ def check_engine_equals_plain_adamw(zero_stage, offload):
 
 SETTINGS = [(stage, offload) for stage in range(4) for offload in (False, True) if stage or not offload]
 
-if __name__ == "__main__":
+
+def check_every_setting():
     for settings in SETTINGS:
         check_engine_equals_plain_adamw(*settings)

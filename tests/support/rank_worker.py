@@ -9,11 +9,17 @@ from strategies import config
 from trigger_tools.commands.cli import run_command
 from trigger_tools.models import head
 
-if __name__ == "__main__":
+
+def run_commands(commands):
     # Otherwise ZeRO-3 keeps a tiny model whole on every rank, and hides ranks that fall out of step.
     config.ZERO3_SIZES.update(dict.fromkeys(config.ZERO3_SIZES, 0))
     head.CHUNK_ELEMENTS = 2000  # Ranks then need different numbers of chunks.
-    gc.freeze()
-    for command, arguments in json.loads(Path(sys.argv[-1]).read_text()):
+    for command, arguments in commands:
+        gc.freeze()
         if status := run_command(command, arguments):
-            sys.exit(status)
+            return status
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(run_commands(json.loads(Path(sys.argv[-1]).read_text())))
