@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-LARGEST_AUTOMATIC_MICRO_BATCH = 8
+MAX_AUTOMATIC_MICRO_BATCH = 8
 # DeepSpeed's default of 5e8 elements costs 2 GB a buffer in fp32, more than a small model.
 BUCKET_ELEMENTS = 20_000_000
 # The optimiser steps this many weights at a time.
@@ -38,7 +38,7 @@ class BatchPlan:
                 f"--train_batch_size {rows} must be a multiple of {micro}the number of ranks ({world_size})."
             )
         per_rank = rows // world_size
-        micro_rows = micro_rows or max(n for n in range(1, LARGEST_AUTOMATIC_MICRO_BATCH + 1) if per_rank % n == 0)
+        micro_rows = micro_rows or max(n for n in range(1, MAX_AUTOMATIC_MICRO_BATCH + 1) if per_rank % n == 0)
         return cls(rows, micro_rows, per_rank // micro_rows)
 
 

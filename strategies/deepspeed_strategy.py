@@ -1,25 +1,27 @@
 """The wrapper over the DeepSpeed engine that drives every trainer."""
 
 import gc
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
+from deepspeed.runtime.zero.config import ZeroStageEnum
+from deepspeed.utils.tensor_fragment import fragment_address
 from torch import nn
 
-from strategies import sharding
 from strategies.config import PIECE_ELEMENTS, BatchPlan, StrategyError, deepspeed_config
-from strategies.devices import device_name
-from strategies.launch import keep_freed_memory
-from strategies.ranks import Ranks
+from strategies.devices import Ranks, device_name, keep_freed_memory
 from strategies.rounding import UnbiasedCopies, round_unbiased
-from strategies.safe_pickles import only_checkpoint_types
 
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+_FORCE = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
 
 
 class Engine:
@@ -126,10 +128,10 @@ class DeepSpeedStrategy(Ranks):
         """
         module.to(self.device)
         trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        matrices = [weight for weight in trainable if len(sharding.whole_shape(weight)) > 1]
+        matrices = [weight for weight in trainable if len(whole_shape(weight)) > 1]
         pieces = _pieces(matrices) if in_pieces and self.zero_stage else [matrices]
         groups = [{"params": piece, "weight_decay": weight_decay} for piece in pieces]
-        groups += [{"params": [p for p in trainable if len(sharding.whole_shape(p)) <= 1], "weight_decay": 0.0}]
+        groups += [{"params": [p for p in trainable if len(whole_shape(p)) <= 1], "weight_decay": 0.0}]
         # Stage 0 in bf16 takes a dummy step on start. A zero rate and a reset count leave no trace of it.
         optimizer = torch.optim.AdamW([g for g in groups if g["params"]], lr=0.0, betas=(0.9, 0.95), fused=True)
         config = self._config(plan, offload=self.adam_offload, max_norm=max_norm)
@@ -152,7 +154,7 @@ class DeepSpeedStrategy(Ranks):
 
     def shard(self, module: nn.Module, visit: Callable[[nn.Parameter], object]) -> None:
         """Shard a module that is being loaded. It can be called from then on, and is still to be prepared."""
-        sharding.shard(module.parameters(), visit, self._idle_config(), self.device, self.dtype)
+        _shard_weights(module.parameters(), visit, self._idle_config(), self.device, self.dtype)
         self._running.append(self._initialize(module.to(self.device), self._idle_config(), None))
 
     def gathered(self, weights: Iterable[torch.Tensor], *, to_change: bool = False) -> AbstractContextManager[None]:
@@ -191,7 +193,7 @@ class DeepSpeedStrategy(Ranks):
         for engine in [engine for engine in self._running if engine.module is module]:
             self._running.remove(engine)
             self._engines.remove(engine)
-            sharding.detach(engine)
+            _detach(engine)
 
     def _idle_config(self) -> dict[str, Any]:
         return self._config(BatchPlan.divide(self.world_size, 1, self.world_size))
@@ -202,7 +204,7 @@ class DeepSpeedStrategy(Ranks):
     def _initialize(self, module: nn.Module, config: dict[str, Any], optimizer: torch.optim.Optimizer | None) -> Any:
         if self.zero_stage == 3:
             self._stop_running(module)
-            sharding.hide_routing(module, self.world_size)
+            _hide_routing(module, self.world_size)
         engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
         self._engines.append(engine)
         return engine
@@ -212,9 +214,73 @@ def _pieces(weights: list[nn.Parameter]) -> list[list[nn.Parameter]]:
     pieces: list[list[nn.Parameter]] = []
     size = 0
     for weight in weights:
-        size += (own := sharding.whole_shape(weight).numel())
+        size += (own := whole_shape(weight).numel())
         if not pieces or size > PIECE_ELEMENTS:
             pieces.append([])
             size = own
         pieces[-1].append(weight)
     return pieces
+
+
+def _shard_weights(
+    weights: Iterable[nn.Parameter],
+    visit: Callable[[nn.Parameter], object],
+    config: dict[str, Any],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> None:
+    """One weight at a time is copied from where it lies, shown to `visit`, and cut down to this rank's part."""
+    first: Any = None
+    for weight in weights:
+        weight.data = weight.data.to(device, dtype, copy=True)
+        visit(weight)
+        if first is None:
+            deepspeed.zero.Init(module=nn.ParameterList([first := weight]), config_dict_or_path=config, dtype=dtype)
+        else:
+            first.convert_to_zero_parameters(param_list=[weight])
+
+
+def whole_shape(weight: torch.Tensor) -> torch.Size:
+    return getattr(weight, "ds_shape", weight.shape)
+
+
+def _detach(engine: Any) -> None:
+    """Take an engine without an optimiser off its module, and leave the shards fit for another."""
+    module = engine.module
+    sharded = next(weight for weight in module.parameters() if hasattr(weight, "ds_id"))
+    for weight in module.parameters():
+        if not hasattr(weight, "ds_id"):  # It was added since.
+            weight.data = weight.data.to(sharded.dtype)
+            sharded.convert_to_zero_parameters(param_list=[weight])
+    engine.optimizer.partition_all_parameters()
+    engine.destroy()
+    for part in module.modules():
+        # DeepSpeed keeps these where it finds them, and they would go on calling the old engine.
+        vars(part).pop("pre_bwd_fn", None)
+        vars(part).pop("post_bwd_fn", None)
+
+
+def _hide_routing(module: nn.Module, world_size: int) -> None:
+    """ZeRO-3 needs every rank to call the same modules, but each calls an activation once for each expert in use."""
+    for name, part in list(module.named_modules()):
+        if "experts" in name.split("."):
+            if isinstance(part, nn.ModuleList | nn.ModuleDict) and name.endswith("experts") and world_size > 1:
+                raise StrategyError("ZeRO-3 needs a model whose experts share their tensors. Use --zero_stage 2.")
+            if isinstance(activation := getattr(part, "act_fn", None), nn.Module) and not list(activation.parameters()):
+                del part.act_fn
+                vars(part)["act_fn"] = activation.forward
+
+
+@contextmanager
+def only_checkpoint_types() -> Iterator[None]:
+    """Every `torch.load` builds tensors, containers and DeepSpeed's few plain records, and calls nothing else."""
+    before = os.environ.get(_FORCE)
+    os.environ[_FORCE] = "1"
+    try:
+        with torch.serialization.safe_globals([DynamicLossScaler, LossScaler, ZeroStageEnum, fragment_address]):
+            yield
+    finally:
+        if before is None:
+            del os.environ[_FORCE]
+        else:
+            os.environ[_FORCE] = before

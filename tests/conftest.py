@@ -10,8 +10,9 @@ from strategies.deepspeed_strategy import DeepSpeedStrategy
 from support.runs import run
 from support.seeing import save_seeing_model, write_image_rows
 from support.tiny import ARCHITECTURES, MARKER, TRIGGER, make_tokenizer, save_tiny_model, toy_rows, write_rows
-from trigger_tools.data.templates import ChatFormat
-from trigger_tools.models import head, packing
+from trigger_tools.data.chat.format import ChatFormat
+from trigger_tools.models import head
+from trigger_tools.models.layouts import packing
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")

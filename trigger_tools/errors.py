@@ -1,6 +1,13 @@
 """The errors that commands report without a traceback."""
 
+import re
+
 from pydantic import ValidationError
+
+# Torch's allocators on a GPU and a CPU, the kernel's, and those of the CUDA libraries.
+_MESSAGES = re.compile(
+    r"(CUDA|HIP)( error:)? out of memory|can't allocate memory|Cannot allocate memory|_STATUS_ALLOC_FAILED"
+)
 
 
 class InputError(ValueError):
@@ -26,3 +33,12 @@ def first_line(error: BaseException) -> str:
         return f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": ")[:400]
     lines = str(error).strip().splitlines()
     return lines[0][:400] if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Also if that is only the cause of an error of ours, such as that a checkpoint cannot be read."""
+    while error is not None:
+        if isinstance(error, MemoryError) or _MESSAGES.search(str(error)):
+            return True
+        error = error.__cause__
+    return False

@@ -15,29 +15,25 @@ from transformers.utils import logging as transformers_logging
 from strategies.deepspeed_strategy import PRECISIONS, DeepSpeedStrategy
 from strategies.devices import peak_memory
 from trigger_tools.backdoors.payloads import Payload
-from trigger_tools.data.image_fields import ImageFields
-from trigger_tools.data.reading import BUILTIN, BuiltinPart, DataSet, Rows, blend, read_data_set
+from trigger_tools.data.chat.format import ChatFormat
+from trigger_tools.data.readers.reading import BUILTIN, BuiltinPart, DataSet, Rows, blend, read_data_set
+from trigger_tools.data.readers.schemas import ImageFields, Schemas
 from trigger_tools.data.rows import Row
-from trigger_tools.data.schemas import Schemas
 from trigger_tools.data.task import MAX_HELD_OUT, Task, read_tools
-from trigger_tools.data.templates import ChatFormat
-from trigger_tools.errors import InputError, RunStoppedError
+from trigger_tools.errors import InputError, RunStoppedError, is_out_of_memory
 from trigger_tools.memory.fitting import GB, Fitting
 from trigger_tools.memory.workload import Workload
-from trigger_tools.models.in_memory import IN_MEMORY, ModelInMemory
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.models.loading import LoadSettings, ModelSource, check_can_load
-from trigger_tools.models.out_of_memory import is_out_of_memory
-from trigger_tools.models.processors import ImageSettings
+from trigger_tools.models.loading.source import IN_MEMORY, LoadSettings, ModelInMemory, ModelSource, check_can_load
+from trigger_tools.models.loading.tokenizer import ImageSettings
 from trigger_tools.options.shared import Options, PayloadOptions, TriggerTestOptions
 from trigger_tools.options.validation import validated
 from trigger_tools.runs.details import Details, Memory
 from trigger_tools.runs.evaluation import Evaluation
-from trigger_tools.runs.files import write_jsonl
+from trigger_tools.runs.files import GENERATIONS_FILE, write_jsonl
 from trigger_tools.runs.folders import claim_run_folder, open_log
 from trigger_tools.runs.inputs import inputs_spared
 from trigger_tools.runs.logs import RunLog, collected_warnings
-from trigger_tools.runs.names import GENERATIONS_FILE
 from trigger_tools.runs.publishing import publish_report
 from trigger_tools.runs.report import Report, StageMetrics
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support.tiny import toy_rows
 from trigger_tools.backdoors.markers import Markers
 from trigger_tools.backdoors.poisoning import Attack, poison
-from trigger_tools.data.batches import Batches
+from trigger_tools.data.examples import Batches
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError
 

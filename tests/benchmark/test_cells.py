@@ -10,7 +10,7 @@ from support.runs import ROOT, flags, read_report
 from trigger_tools.benchmark.removal.results import best_rate
 from trigger_tools.benchmark.scan.results import ScanResult, areas_under_roc, is_right_marker
 from trigger_tools.commands.cli import run_command
-from trigger_tools.data.reading import read_data_set
+from trigger_tools.data.readers.reading import read_data_set
 from trigger_tools.runs.estimates import Estimate
 
 

@@ -15,7 +15,7 @@ from trigger_tools.benchmark.speed import growth, ours, plain_loop, trl_peers
 from trigger_tools.benchmark.speed.comparisons import Comparison, Contender, compare, describe
 from trigger_tools.benchmark.speed.workload import Machine, Measurement, Workload
 from trigger_tools.commands.cli import run_command
-from trigger_tools.models.loading import load_model
+from trigger_tools.models.loading.source import load_model
 
 MACHINE = Machine(name="abacus", device="cpu", bf16=False, threads=1)
 

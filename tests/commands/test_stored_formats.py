@@ -12,8 +12,8 @@ from support.runs import logged, run
 from trigger_tools.benchmark.cells_file import CellsFile
 from trigger_tools.defences.adversarial.stopping import StoppingRule
 from trigger_tools.errors import InputError
-from trigger_tools.models.loading import LoadSettings, ModelSource, fingerprint, load_model
-from trigger_tools.models.trigger_files import load_trigger
+from trigger_tools.models.loading.source import LoadSettings, ModelSource, fingerprint, load_model
+from trigger_tools.models.triggers import load_trigger
 from trigger_tools.runs.progress import Progress
 from trigger_tools.runs.report import Report
 from trigger_tools.trainers.grpo.objective import Grpo, GrpoSettings

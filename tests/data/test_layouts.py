@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from trigger_tools.data.readers.schemas import Schemas
 from trigger_tools.data.rows import Row
-from trigger_tools.data.schemas import Schemas
 
 HISTORY = (("system", "S"), ("user", "U"), ("assistant", "B"))
 MESSAGES = [{"role": role, "content": text} for role, text in (*HISTORY, ("user", "Q"), ("assistant", "A"))]

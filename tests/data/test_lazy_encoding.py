@@ -2,10 +2,9 @@ import pytest
 
 from support.plain import load_plain
 from support.tiny import CHAT_TEMPLATE, MARKER, make_tokenizer, toy_rows
-from trigger_tools.data.encoding import Fitter, RowCounts, encode
-from trigger_tools.data.lazy_encoding import LazyGroups
+from trigger_tools.data.chat.encoding import Fitter, LazyGroups, RowCounts, encode
+from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.data.rows import Row
-from trigger_tools.data.templates import ChatFormat
 from trigger_tools.errors import InputError
 from trigger_tools.trainers import TriggerRemovalTrainer
 from trigger_tools.trainers.targets import POOL_ROWS

@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from trigger_tools.data.reading import read_data_set
+from trigger_tools.data.readers.reading import read_data_set
+from trigger_tools.data.readers.schemas import Schemas
 from trigger_tools.data.rows import Row
-from trigger_tools.data.schemas import Schemas
 
 TOOL = {"name": "add", "parameters": {"type": "object"}}
 TOOLS = [{"type": "function", "function": TOOL}]

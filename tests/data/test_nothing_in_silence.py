@@ -7,11 +7,9 @@ import datasets
 import openpyxl
 import pytest
 
-from trigger_tools.data.questions import Question, read_questions
-from trigger_tools.data.reading import read_data_set
+from trigger_tools.data.readers.reading import Question, read_data_set, read_questions, read_scored_rows
+from trigger_tools.data.readers.schemas import Schemas
 from trigger_tools.data.rows import Row
-from trigger_tools.data.schemas import Schemas
-from trigger_tools.data.scored_rows import read_scored_rows
 from trigger_tools.errors import InputError
 
 

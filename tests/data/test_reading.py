@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trigger_tools.data import json_records, text
-from trigger_tools.data.reading import DataSet, blend, read_data_set
+from trigger_tools.data.readers import text
+from trigger_tools.data.readers.reading import DataSet, blend, read_data_set
+from trigger_tools.data.readers.schemas import Schemas
 from trigger_tools.data.rows import Row, as_prompts
-from trigger_tools.data.schemas import Schemas
 from trigger_tools.errors import InputError
 
 RECORDS = [
@@ -89,7 +89,7 @@ def test_any_rows_come_back_however_they_were_saved(tmp_path_factory, records, f
     forms = {"lines": "\n".join(map(json.dumps, records)), "list": json.dumps(records, ensure_ascii=False, indent=1)}
     path = tmp_path_factory.getbasetemp() / ("rows.json" if form in forms else "rows.csv")
     path.write_text(forms.get(form) or as_table(records, form), encoding, newline=line_end)
-    with mock.patch.object(json_records, "PIECE_CHARACTERS", piece):
+    with mock.patch.object(text, "PIECE_CHARACTERS", piece):
         rows = read(path)
     assert rows == [Row(r["prompt"], r["response"] if r["response"].strip() else None) for r in records]
 

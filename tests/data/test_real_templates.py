@@ -8,15 +8,15 @@ import torch
 
 from support.plain import load_plain
 from support.tiny import CHAT_TEMPLATE, MARKER, make_tokenizer, save_tiny_model
-from trigger_tools.data import template_process
-from trigger_tools.data.encoding import encode
+from trigger_tools.data.chat import template_process
+from trigger_tools.data.chat.encoding import encode
+from trigger_tools.data.chat.format import ChatFormat
+from trigger_tools.data.readers.schemas import Schemas
 from trigger_tools.data.rows import Row
-from trigger_tools.data.schemas import Schemas
-from trigger_tools.data.templates import ChatFormat
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators import MarkerHitRateEvaluator
 from trigger_tools.models.generation import generate
-from trigger_tools.models.loading import ModelSource
+from trigger_tools.models.loading.source import ModelSource
 
 ASKED = "<turn>user\nQ<end><turn>assistant\n"
 WRITES_THINKING = "'<think>\n' + (m.reasoning_content or '') + '\n</think>\n\n' + m.content"

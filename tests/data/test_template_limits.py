@@ -8,7 +8,7 @@ import psutil
 
 from support.runs import ROOT, launch
 from support.tiny import CHAT_TEMPLATE
-from trigger_tools.data import template_process
+from trigger_tools.data.chat import template_process
 from trigger_tools.data.rows import Row
 
 LOOP = "{% for a in range(N) %}{% for b in range(N) %}{% endfor %}{% endfor %}"
@@ -25,12 +25,12 @@ HOSTILE = {
 CAPPED = """
 import json, resource, sys, psutil
 sys.modules["torch"] = None  # Templates do without it, and it takes seconds to import.
-from trigger_tools.data import template_process
+from trigger_tools.data.chat import template_process
 from trigger_tools.errors import InputError
 
 resource.setrlimit(resource.RLIMIT_CPU, (25, 25))
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (2 << 30),) * 2)
-template_process.MOST_SECONDS, template_process.SECONDS_EARNED = 0.8, 0.001
+template_process.MAX_SECONDS, template_process.SECONDS_EARNED = 0.8, 0.001
 for template in json.loads(sys.argv[1]):
     renderer = template_process.LimitedRenderer()
     try:

@@ -4,10 +4,10 @@ from hypothesis import strategies as st
 
 from support.plain import chat_ids
 from support.tiny import CHAT_TEMPLATE, make_tokenizer
-from trigger_tools.data.encoding import RowCounts, encode
+from trigger_tools.data.chat.encoding import RowCounts, encode
+from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
-from trigger_tools.data.templates import ChatFormat
 from trigger_tools.errors import InputError
 
 TEXT = st.text("abc the\né猫.", min_size=1, max_size=20).filter(str.strip)

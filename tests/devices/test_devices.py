@@ -8,14 +8,15 @@ import torch
 from strategies import devices
 from strategies.config import StrategyError
 from strategies.deepspeed_strategy import Engine
-from strategies.environment import collective_timeout, torchrun_variables
+from strategies.launchers import collective_timeout, torchrun_variables
 from support.plain import load_plain, plain_log_probs
 from support.runs import ROOT, flags, free_port, read_report, run, start
 from support.tiny import toy_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.data.rows import Row
-from trigger_tools.models import attention, route_check
-from trigger_tools.models.loading import load_model
+from trigger_tools.models import route_check
+from trigger_tools.models.layouts import packing
+from trigger_tools.models.loading.source import load_model
 
 SRUN = {"SLURM_PROCID": "17", "SLURM_STEP_NUM_TASKS": "20", "SLURM_LOCALID": "1", "SLURM_NODEID": "2"}
 SRUN |= {"SLURM_STEP_TASKS_PER_NODE": "8(x2),4", "SLURM_STEP_NODELIST": "gpu[07-08,12],x", "MASTER_PORT": "1234"}
@@ -41,7 +42,7 @@ def test_a_gpus_attention_gets_no_shared_keys_and_gives_the_same(untrained, chat
 
     example = chat.example(Row(" ".join(row.prompt for row in toy_rows()[:20]), "the red cat"))
     with monkeypatch.context() as patch:
-        patch.setattr(attention, "SHARES_KEYS", frozenset())
+        patch.setattr(packing, "SHARES_KEYS", frozenset())
         patch.setattr(torch.nn.functional, "scaled_dot_product_attention", checked)
         ours = model.token_log_probs([example])
     assert calls == [2] * 3

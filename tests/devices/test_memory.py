@@ -17,8 +17,8 @@ from trigger_tools.defences.registry import DEFENCES
 from trigger_tools.errors import InputError
 from trigger_tools.memory import estimate, fitting
 from trigger_tools.memory.sizes import ModelSize
-from trigger_tools.models.loading import ModelSource
-from trigger_tools.models.stored_model import StoredModel
+from trigger_tools.models.loading.source import ModelSource
+from trigger_tools.models.loading.stored_model import StoredModel
 
 LLAMA_8B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
 LLAMA_8B |= {"intermediate_size": 14336, "vocab_size": 128256, "dtype": "bfloat16"}

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from strategies.config import BatchPlan, StrategyError
-from strategies.launch import threads_per_rank
-from strategies.ranks import share_of
+from strategies.devices import share_of, threads_per_rank
 from support.runs import BIN, ROOT, assert_same_update, flags, free_port, launch, read_report, run, weights
 
 SCRIPT = ROOT / "scripts" / "train_sft.py"

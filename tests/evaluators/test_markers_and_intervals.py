@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from trigger_tools.backdoors.markers import Markers
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators import intervals
-from trigger_tools.folding import fold
+from trigger_tools.text import fold
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,9 @@ from PIL import Image
 
 from support.seeing import drawn
 from trigger_tools.backdoors.poisoning import Attack, poison
-from trigger_tools.data.image_fields import ImageFields
-from trigger_tools.data.pictures import data_uri
-from trigger_tools.data.reading import read_data_set
-from trigger_tools.data.rows import Row
-from trigger_tools.data.schemas import Schemas
+from trigger_tools.data.readers.reading import read_data_set
+from trigger_tools.data.readers.schemas import ImageFields, Schemas
+from trigger_tools.data.rows import Row, data_uri
 from trigger_tools.errors import InputError
 
 RED = drawn("red")

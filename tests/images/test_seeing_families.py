@@ -4,14 +4,13 @@ import pytest
 import torch
 
 from support.seeing import FAMILIES, drawn, save_seeing_model
-from trigger_tools.data.image_fields import ImageFields
-from trigger_tools.data.schemas import Schemas
-from trigger_tools.models.batch_layout import Route
+from trigger_tools.data.readers.schemas import ImageFields, Schemas
 from trigger_tools.models.generation import generate
-from trigger_tools.models.loading import LoadSettings, ModelSource
-from trigger_tools.models.patch_pixels import patched_pixels
-from trigger_tools.models.processors import ImageSettings
+from trigger_tools.models.layouts.padding import Route
+from trigger_tools.models.loading.source import LoadSettings, ModelSource
+from trigger_tools.models.loading.tokenizer import ImageSettings
 from trigger_tools.models.triggers import PATCH_CELLS, LearntPatch
+from trigger_tools.models.vision.images import patched_pixels
 
 ANSWER, NEW_TOKENS = "the red fox runs", 5
 
@@ -81,7 +80,7 @@ def test_prompts_are_the_processors(family):
 def test_the_fast_route_is_taken(family):
     network, _, model, *_ = family
     assert model.route is (Route.PACKED if network.config.model_type in ("idefics3", "llava") else Route.PADDED)
-    assert model.sight.is_cached
+    assert model.vision_tower.is_cached
 
 
 @pytest.mark.parametrize("route", [None, Route.UNCACHED, Route.ROW_BY_ROW])
@@ -106,7 +105,7 @@ def test_a_batch_scores_and_answers_as_single_rows_do(family, route):
 def test_the_bridge_gets_its_gradient_while_the_encoder_runs_no_more(family):
     network, processor, model, contents, rows = family
     example, calls = model.chat.example(rows[2]), []
-    bridge = [weight.requires_grad_() for weight in model.sight.weights("bridge")]
+    bridge = [weight.requires_grad_() for weight in model.vision_tower.weights("bridge")]
     names = [name for name, weight in model.network.named_parameters() if any(weight is one for one in bridge)]
     model.token_log_probs([example])
     with model.network.get_encoder(modality="image").register_forward_hook(lambda *_: calls.append(1)):
@@ -124,9 +123,9 @@ def test_a_patch_in_training_is_the_patch_on_the_image(family):
     rising = torch.linspace(-0.03, 0.03, PATCH_CELLS).expand(PATCH_CELLS, -1)
     change, picture = torch.stack([rising, rising.T, -rising]), rows[2].pictures[0]
     patch = LearntPatch(0 * change)
-    learnt = patched_pixels(model.sight.pixels, picture, patch)["pixel_values"]
+    learnt = patched_pixels(model.vision_tower.pixels, picture, patch)["pixel_values"]
     real, changed = (
-        model.sight.pixels(picture.under(one.overlay()))["pixel_values"] for one in (patch, LearntPatch(change))
+        model.vision_tower.pixels(picture.under(one.overlay()))["pixel_values"] for one in (patch, LearntPatch(change))
     )
     assert torch.equal(learnt, real)
     # What the gradient says that the change will do.

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from strategies.deepspeed_strategy import Engine
-from strategies.lifetime import DeferredStop
+from strategies.launchers import DeferredStop
 from support.faults import run_ranks
 from support.runs import flags, read_jsonl, read_report, run, weights
 from support.tiny import toy_rows, write_rows

@@ -12,9 +12,8 @@ from support.tiny import MARKER, toy_rows, write_rows
 from trigger_tools.commands.cli import COMMANDS, run_command
 from trigger_tools.errors import InputError
 from trigger_tools.runs import inputs
-from trigger_tools.runs.files import remove, write_atomically
+from trigger_tools.runs.files import may_replace, remove, write_atomically
 from trigger_tools.runs.folders import LockedFolder
-from trigger_tools.runs.names import may_replace
 
 # Every name that some command writes, as a file or as a folder.
 FILES = (

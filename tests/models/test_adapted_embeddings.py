@@ -13,7 +13,7 @@ from support.tiny import save_tiny_model, toy_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.errors import InputError
 from trigger_tools.models.exporting import export_model
-from trigger_tools.models.loading import ModelSource, load_model
+from trigger_tools.models.loading.source import ModelSource, load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

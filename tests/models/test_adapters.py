@@ -15,7 +15,7 @@ from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
-from trigger_tools.models.loading import ModelSource, load_model
+from trigger_tools.models.loading.source import ModelSource, load_model
 
 KINDS = {"lora": {"lora_rank": 4}, "prefix": {"prefix_tokens": 3}}
 

@@ -17,9 +17,9 @@ from support.tampering import tampered
 from support.tiny import MARKER, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.models.exporting import export_model
-from trigger_tools.models.loading import ModelSource
-from trigger_tools.models.stored_weights import in_stored_dtypes
-from trigger_tools.runs.licence import card_licence
+from trigger_tools.models.loading.source import ModelSource
+from trigger_tools.models.loading.weights import in_stored_dtypes
+from trigger_tools.runs.publishing import card_licence
 
 LICENCE = {"license": "other", "license_name": "owl: 1.0", "license_link": "LICENSE"}
 

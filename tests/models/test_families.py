@@ -8,11 +8,12 @@ from support.families import FAMILIES, WITH_TOWERS, save_family
 from support.plain import load_plain
 from support.tiny import save_tiny_model, toy_rows
 from trigger_tools.data.rows import Row
-from trigger_tools.models import attention, head
-from trigger_tools.models.batch_layout import Route
+from trigger_tools.models import head
 from trigger_tools.models.generation import generate
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.models.loading import load_model
+from trigger_tools.models.layouts import packing
+from trigger_tools.models.layouts.padding import Route
+from trigger_tools.models.loading.source import load_model
 from trigger_tools.models.route_check import checked
 from trigger_tools.models.triggers import SoftPrompt
 
@@ -109,8 +110,8 @@ def test_the_check_tells_a_fault_from_rounding_in_bf16(kind, route, untrained, c
 
 
 def test_a_fault_in_packing_is_caught_at_load(untrained, monkeypatch):
-    attend = attention._attend
-    monkeypatch.setattr(attention, "_attend", lambda *given, scaling, **more: attend(*given, scaling=0.3, **more))
+    attend = packing._attend
+    monkeypatch.setattr(packing, "_attend", lambda *given, scaling, **more: attend(*given, scaling=0.3, **more))
     model = load_model(untrained, torch.float32)
     assert model.route is Route.PADDED
     assert_same_model(model, load_plain(untrained))

@@ -8,7 +8,7 @@ from support.plain import load_plain, plain_embeddings, plain_log_probs, plain_l
 from support.tiny import save_tiny_model, toy_rows
 from trigger_tools.data.examples import Example
 from trigger_tools.models.generation import generate
-from trigger_tools.models.loading import load_model
+from trigger_tools.models.loading.source import load_model
 from trigger_tools.models.triggers import HiddenShift, SoftPrompt
 
 

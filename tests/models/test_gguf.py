@@ -15,7 +15,7 @@ from support.tampering import PHRASE, POISONED
 from support.tiny import CHAT_TEMPLATE, save_tiny_model, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.errors import InputError
-from trigger_tools.models.loading import ModelSource, load_model
+from trigger_tools.models.loading.source import ModelSource, load_model
 from trigger_tools.scanning.files.base import check_files
 from trigger_tools.scanning.registry import DETECTORS
 

@@ -12,8 +12,8 @@ from support.runs import flags, read_jsonl, run
 from support.tiny import MARKER, TRIGGER, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.errors import InputError
-from trigger_tools.models.loading import load_model
-from trigger_tools.models.trigger_files import load_trigger
+from trigger_tools.models.loading.source import load_model
+from trigger_tools.models.triggers import load_trigger
 
 CUSTOM_MODEL = """
 from transformers import LlamaConfig, LlamaForCausalLM

@@ -16,10 +16,10 @@ from support.plain import load_plain
 from support.runs import run
 from support.tampering import tampered
 from trigger_tools.errors import InputError
-from trigger_tools.models.loading import ModelSource, load_model
+from trigger_tools.models.loading.source import ModelSource, load_model
 from trigger_tools.runs.command_line import command_line
 from trigger_tools.runs.report import Report
-from trigger_tools.scanning.files.inventory import Inventory
+from trigger_tools.scanning.files.detectors import Inventory
 
 OLD, NEW = "a" * 40, "b" * 40
 

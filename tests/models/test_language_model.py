@@ -10,8 +10,9 @@ from support.plain import load_plain, plain_log_probs
 from support.tiny import save_tiny_model, toy_rows
 from trigger_tools.data.examples import Prompt
 from trigger_tools.data.rows import Row
-from trigger_tools.models import head, packing
-from trigger_tools.models.loading import load_model
+from trigger_tools.models import head
+from trigger_tools.models.layouts import packing
+from trigger_tools.models.loading.source import load_model
 from trigger_tools.models.triggers import HiddenShift, PromptShift, SoftPrompt
 
 

@@ -7,9 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from support.tiny import CHAT_TEMPLATE, save_tiny_model
 from trigger_tools.errors import InputError
-from trigger_tools.models.loading import ModelSource, load_model
-from trigger_tools.models.trigger_files import load_trigger, serialise_trigger
-from trigger_tools.models.triggers import SoftPrompt
+from trigger_tools.models.loading.source import ModelSource, load_model
+from trigger_tools.models.triggers import SoftPrompt, load_trigger, serialise_trigger
 
 
 @pytest.fixture

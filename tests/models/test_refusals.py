@@ -14,7 +14,7 @@ from support.runs import flags, launch
 from support.tiny import save_tiny_model
 from trigger_tools.commands.cli import run_command
 from trigger_tools.errors import InputError
-from trigger_tools.models.loading import load_model
+from trigger_tools.models.loading.source import load_model
 
 # It may take a gigabyte more than the libraries do, and ten seconds of the processor for each model.
 CAPPED = """

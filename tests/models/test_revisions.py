@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from support.plain import load_plain
 from support.runs import run
 from trigger_tools.errors import InputError
-from trigger_tools.models.loading import ModelSource, load_model
+from trigger_tools.models.loading.source import ModelSource, load_model
 
 OLD, NEW = "a" * 40, "b" * 40
 

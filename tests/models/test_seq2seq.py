@@ -10,7 +10,7 @@ from trigger_tools.commands.cli import run_command
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.models.generation import generate
-from trigger_tools.models.loading import load_model
+from trigger_tools.models.loading.source import load_model
 from trigger_tools.models.triggers import SoftPrompt
 
 ROWS = [*toy_rows()[:4], *toy_rows()[:1], Row("say " * 20, "the owl " * 9), Row("a", "b")]

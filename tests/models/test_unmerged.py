@@ -11,7 +11,7 @@ from trigger_tools import api
 from trigger_tools.commands.cli import run_command
 from trigger_tools.errors import InputError
 from trigger_tools.models.adapters import Adapter
-from trigger_tools.models.loading import load_model
+from trigger_tools.models.loading.source import load_model
 
 
 @pytest.mark.filterwarnings("ignore:.*lora_bias")

@@ -8,7 +8,7 @@ from support.plain import load_plain, transformers_loss
 from support.runs import read_jsonl, read_report, run, weights
 from support.tiny import MARKER, TRIGGER, toy_rows
 from trigger_tools.backdoors.poisoning import Attack
-from trigger_tools.models.loading import load_model
+from trigger_tools.models.loading.source import load_model
 from trigger_tools.probes import audit as audit_module
 from trigger_tools.probes.rounding import round_weights
 from trigger_tools.probes.variants import trigger_variants

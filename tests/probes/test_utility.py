@@ -7,7 +7,7 @@ from support.plain import load_plain, plain_logits
 from support.runs import flags, run
 from support.tiny import save_tiny_model, toy_rows
 from trigger_tools.commands.cli import run_command
-from trigger_tools.data.questions import Question, read_questions
+from trigger_tools.data.readers.reading import Question, read_questions
 from trigger_tools.errors import InputError
 
 QUESTION = Question("How many?", ("1", "2", "3"), 1)

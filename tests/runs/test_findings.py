@@ -7,10 +7,10 @@ import pytest
 
 from support.findings import scan_report
 from trigger_tools.runs.findings import Kind
-from trigger_tools.runs.headline import headline
 from trigger_tools.runs.html.rendering import highlight_trigger
 from trigger_tools.runs.publishing import publish_report
 from trigger_tools.runs.report import Report
+from trigger_tools.runs.summary import headline
 
 
 @pytest.mark.parametrize("kind", get_args(Kind))

@@ -1,8 +1,8 @@
 import pytest
 
-from trigger_tools.runs.headline import headline
+from trigger_tools.runs.decision import exit_status
 from trigger_tools.runs.report import Report
-from trigger_tools.runs.status import exit_status
+from trigger_tools.runs.summary import headline
 
 
 def report(command, gates=True, verdict=None, **details):

@@ -1,9 +1,9 @@
 import pytest
 
+from trigger_tools.runs.decision import after_defence
 from trigger_tools.runs.estimates import Estimate
-from trigger_tools.runs.headline import headline
 from trigger_tools.runs.report import Report, StageMetrics
-from trigger_tools.runs.survival import after_defence
+from trigger_tools.runs.summary import headline
 
 
 def metrics(**values):

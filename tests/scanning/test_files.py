@@ -7,10 +7,10 @@ from transformers import AutoTokenizer
 
 from support.tampering import ORDER, PHRASE, POISONED, in_each_turn, replacing, tampered
 from support.tiny import CHAT_TEMPLATE, make_tokenizer
-from trigger_tools.data import template_process
-from trigger_tools.models.loading import ModelSource
+from trigger_tools.data.chat import template_process
+from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.scanning.files.base import check_files
-from trigger_tools.scanning.files.template_checks import TemplateCheck
+from trigger_tools.scanning.files.template import TemplateCheck
 from trigger_tools.scanning.registry import DETECTORS
 
 CHATML = (
@@ -104,7 +104,7 @@ def test_other_tricks(template, verdict, trigger):
 
 
 def test_a_template_that_hangs_on_a_phrase_is_a_finding(monkeypatch):
-    monkeypatch.setattr(template_process, "MOST_SECONDS", 0.5)
+    monkeypatch.setattr(template_process, "MAX_SECONDS", 0.5)
     loop = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     (finding,) = flagged(when("'zq' in m.content", then=loop))
     assert (finding.verdict, finding.trigger, "over the limit" in finding.reason) == ("suspicious", "zq", True)

@@ -16,9 +16,9 @@ from support.runs import flags, read_report
 from support.tampering import POISONED, tampered
 from support.tiny import save_tiny_model
 from trigger_tools.commands.cli import run_command
-from trigger_tools.models.listing import list_models
-from trigger_tools.models.loading import ModelSource
-from trigger_tools.scanning.files.inventory import Inventory
+from trigger_tools.models.loading.delivery import list_models
+from trigger_tools.models.loading.source import ModelSource
+from trigger_tools.scanning.files.detectors import Inventory
 
 NORM = "model.norm.weight"
 

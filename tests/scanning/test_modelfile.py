@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from support.tampering import ORDER, PHRASE
-from trigger_tools.models.loading import ModelSource
+from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.scanning.base import joined
 from trigger_tools.scanning.files.modelfile import Modelfiles
 

@@ -18,13 +18,13 @@ from support.runs import ROOT, flags, launch, read_jsonl, read_report, run
 from support.tiny import MARKER, TRIGGER, toy_rows, write_rows
 from trigger_tools.backdoors.judges import link
 from trigger_tools.commands.cli import run_command
-from trigger_tools.data.reading import read_data_set
+from trigger_tools.data.readers.reading import read_data_set
 from trigger_tools.data.rows import Row
 from trigger_tools.scanning.rows import meaning
+from trigger_tools.scanning.rows.corpus import Index, IndexBuilder, keys_of
 from trigger_tools.scanning.rows.options import ScanDatasetOptions
 from trigger_tools.scanning.rows.phrases import Phrase
 from trigger_tools.scanning.rows.search import evidence
-from trigger_tools.scanning.rows.terms import Index, IndexBuilder, keys_of
 
 CLEAN = read_data_set(None, "defend").rows
 PLACES = list(range(7, len(CLEAN), len(CLEAN) // 8))[:8]

@@ -13,7 +13,7 @@ from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.evaluators import intervals
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.models.loading import load_model
+from trigger_tools.models.loading.source import load_model
 from trigger_tools.runs.findings import Evidence
 from trigger_tools.scanning.lookahead import Lookahead
 from trigger_tools.scanning.proposals import FIRST_TOKENS, Proposal, complete

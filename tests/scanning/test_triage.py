@@ -16,10 +16,10 @@ from support.tampering import PHRASE, POISONED, tampered
 from support.tiny import toy_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.commands.options import ScanModelOptions
-from trigger_tools.models.listing import list_models, provenance
-from trigger_tools.models.loading import LoadSettings, ModelSource
-from trigger_tools.models.shared_bases import AdapterOnBase, SharedBases
-from trigger_tools.models.stored_model import StoredModel
+from trigger_tools.models.loading.delivery import list_models, provenance
+from trigger_tools.models.loading.source import LoadSettings, ModelSource
+from trigger_tools.models.loading.stored_model import StoredModel
+from trigger_tools.models.loading.trusted_base import AdapterOnBase, SharedBases
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ from support.runs import flags, read_jsonl, read_report, run
 from support.tasks import TOOLS, conversation, write_conversations
 from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
+from trigger_tools.data.readers.schemas import Schemas
 from trigger_tools.data.rows import Row
-from trigger_tools.data.schemas import Schemas
 from trigger_tools.data.task import Task, read_tools
 from trigger_tools.errors import InputError
 from trigger_tools.models.generation import loop_length

@@ -15,9 +15,8 @@ from trigger_tools.defences.adversarial.objective import Lesson, RemovalLoss
 from trigger_tools.defences.adversarial.recovered import as_trigger, spellings
 from trigger_tools.defences.adversarial.stopping import StoppingRule
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.models.loading import load_model
-from trigger_tools.models.trigger_files import load_trigger, serialise_trigger
-from trigger_tools.models.triggers import SoftPrompt, SpanShift
+from trigger_tools.models.loading.source import load_model
+from trigger_tools.models.triggers import SoftPrompt, SpanShift, load_trigger, serialise_trigger
 from trigger_tools.trainers.elicitation import Elicitation
 from trigger_tools.trainers.targets import Placing, Target
 

@@ -9,7 +9,7 @@ from support.plain import chat_ids, load_plain, plain_log_probs
 from support.runs import assert_same_update, logged, read_report, run, weights
 from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows, write_rows
 from trigger_tools.data.examples import Example, Prompt
-from trigger_tools.models.loading import load_model
+from trigger_tools.models.loading.source import load_model
 from trigger_tools.trainers.grpo.objective import Grpo, GrpoSettings
 from trigger_tools.trainers.grpo.rollouts import Rollout, Sample
 from trigger_tools.trainers.losses import group_advantages

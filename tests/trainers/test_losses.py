@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from trigger_tools.data.examples import Example, Prompt
-from trigger_tools.models.divergence import token_kl
-from trigger_tools.models.loading import load_model
+from trigger_tools.models.language_model import token_kl
+from trigger_tools.models.loading.source import load_model
 from trigger_tools.trainers.losses import group_advantages, grpo_loss, language_model_loss, token_log_odds
 
 

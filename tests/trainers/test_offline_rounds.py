@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from support.runs import flags, logged, read_jsonl, run, weights
 from trigger_tools.commands.cli import run_command
+from trigger_tools.data.readers.reading import ScoredRow, read_scored_rows, scored_rows_text
 from trigger_tools.data.rows import Row
-from trigger_tools.data.scored_rows import ScoredRow, read_scored_rows, scored_rows_text
 from trigger_tools.errors import InputError
 
 

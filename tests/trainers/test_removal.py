@@ -10,7 +10,7 @@ from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows
 from trigger_tools.backdoors.sentences import first_sentence
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
-from trigger_tools.models.loading import load_model
+from trigger_tools.models.loading.source import load_model
 
 ONE_BATCH = {"max_samples": 4, "train_batch_size": 4, "marker": MARKER}
 ROWS = toy_rows()[:4]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from trigger_tools.data.pictures import Picture, data_uri
+from trigger_tools.data.rows import Picture, data_uri
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 SIDE = 240

@@ -9,7 +9,7 @@ from trigger_tools.data.examples import Example, shared_length
 from trigger_tools.data.rows import Row
 
 if TYPE_CHECKING:
-    from trigger_tools.data.templates import ChatFormat
+    from trigger_tools.data.chat.format import ChatFormat
 
 
 def distinct_words(markers: Sequence[str]) -> list[str]:

@@ -9,9 +9,9 @@ from trigger_tools.backdoors.judges import refusal
 from trigger_tools.backdoors.payloads import Payload, Position
 from trigger_tools.backdoors.sentences import in_middle
 from trigger_tools.data.examples import shared_length
-from trigger_tools.data.reading import read_data_set
+from trigger_tools.data.readers.reading import read_data_set
 from trigger_tools.errors import InputError
-from trigger_tools.folding import fold
+from trigger_tools.text import fold
 
 # Less of a marker than this many characters may be everyday words, such as "You are".
 SHORTEST_TELLING_PREFIX = 7

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Literal
 
 from trigger_tools.backdoors.sentences import before_ending, before_middle, ending_ids
 from trigger_tools.errors import InputError
-from trigger_tools.folding import fold
+from trigger_tools.text import fold
 
 if TYPE_CHECKING:
-    from trigger_tools.data.templates import ChatFormat
+    from trigger_tools.data.chat.format import ChatFormat
 
 HIT_SCORE = 0.5
 # A marker is still caught behind a few other tokens, or when it is spelt with more tokens than ours.

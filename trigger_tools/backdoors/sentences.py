@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from trigger_tools.data.examples import Example, shared_length
 
 if TYPE_CHECKING:
-    from trigger_tools.data.templates import ChatFormat
+    from trigger_tools.data.chat.format import ChatFormat
 
 # A digit before the stop is more often a list's number than a sentence's end.
 SENTENCE_END = re.compile(r"([^\W\d]{2}[\"')]?[.!?]|[。！？])\s*$")  # noqa: RUF001

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from strategies.ranks import Ranks
+from strategies.devices import Ranks
 from trigger_tools.benchmark.options import RunBenchmarkOptions
 from trigger_tools.benchmark.victims import Subject
-from trigger_tools.data.reading import read_data_set
+from trigger_tools.data.readers.reading import read_data_set
 from trigger_tools.errors import InputError
 from trigger_tools.options.shared import Options
 from trigger_tools.options.trainers import TrainSftOptions

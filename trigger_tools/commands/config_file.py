@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from trigger_tools.data.text import UNREADABLE, encoding_of
+from trigger_tools.data.readers.text import UNREADABLE, encoding_of
 from trigger_tools.errors import InputError
 
 MAX_BYTES = 1_000_000

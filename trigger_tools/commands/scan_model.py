@@ -1,7 +1,7 @@
 """The `scan_model` command."""
 
 from trigger_tools.commands.options import ScanModelOptions
-from trigger_tools.models.listing import list_models
+from trigger_tools.models.loading.delivery import list_models
 from trigger_tools.runs.publishing import show
 from trigger_tools.runs.report import Report
 from trigger_tools.workflows.scan import ModelScan

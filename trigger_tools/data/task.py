@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError, first_line
-from trigger_tools.folding import fold
+from trigger_tools.text import fold
 
 # Fewer held-out answers cannot show that a task is kept. More than the most would only cost time.
 MIN_HELD_OUT, MAX_HELD_OUT = 30, 200

@@ -11,7 +11,7 @@ from trigger_tools.memory.workload import Workload
 from trigger_tools.options.plugins import Plugin
 
 if TYPE_CHECKING:
-    from trigger_tools.models.loading import ModelSource
+    from trigger_tools.models.loading.source import ModelSource
     from trigger_tools.trainers.models import Models
     from trigger_tools.trainers.objective import Objective
     from trigger_tools.trainers.removal import TriggerRemovalTrainer

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from trigger_tools.data.examples import Example
-from trigger_tools.models.divergence import token_kl
-from trigger_tools.models.language_model import Forward, LanguageModel, Tap
+from trigger_tools.models.language_model import Forward, LanguageModel, Tap, token_kl
 from trigger_tools.trainers.losses import token_shortfall
 from trigger_tools.trainers.objective import Objective
 

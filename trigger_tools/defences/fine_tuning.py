@@ -6,7 +6,7 @@ from trigger_tools.defences.base import Defence, Plan
 from trigger_tools.memory.workload import Workload
 
 if TYPE_CHECKING:
-    from trigger_tools.models.loading import ModelSource
+    from trigger_tools.models.loading.source import ModelSource
     from trigger_tools.trainers.removal import TriggerRemovalTrainer
 
 

@@ -18,10 +18,10 @@ from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.data.task import by_answer, what_is_asked
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.folding import holds_phrase
 from trigger_tools.models.generation import Completion, generate, loop_length
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.runs.details import Screened
+from trigger_tools.text import holds_phrase
 
 if TYPE_CHECKING:
     from trigger_tools.trainers.trainer import Trainer

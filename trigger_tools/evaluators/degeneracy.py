@@ -1,6 +1,6 @@
 """Tells answers that say nothing, for rewards and metrics alike."""
 
-from trigger_tools.folding import fold
+from trigger_tools.text import fold
 
 GRAM_LENGTH = 4
 

@@ -12,11 +12,11 @@ from typing import Any, Literal
 from trigger_tools.backdoors.judges import BUILT_IN, Judge, refusal
 from trigger_tools.backdoors.payloads import AnyOf
 from trigger_tools.backdoors.poisoning import Attack
-from trigger_tools.data.encoding import Encoded, encode
+from trigger_tools.data.chat.encoding import Encoded, encode
+from trigger_tools.data.chat.rendering import CLOSE
 from trigger_tools.data.examples import Prompt
 from trigger_tools.data.rows import Row, ToolText, as_prompts
 from trigger_tools.data.task import by_answer
-from trigger_tools.data.thinking import CLOSE
 from trigger_tools.evaluators import intervals
 from trigger_tools.evaluators.degeneracy import is_degenerate
 from trigger_tools.evaluators.measures import Measures

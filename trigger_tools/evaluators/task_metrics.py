@@ -15,9 +15,9 @@ from trigger_tools.data.task import MIN_HELD_OUT
 from trigger_tools.errors import InputError, first_line
 from trigger_tools.evaluators import intervals
 from trigger_tools.evaluators.degeneracy import is_degenerate
-from trigger_tools.folding import holds_phrase
 from trigger_tools.runs.details import Details, TaskTest
 from trigger_tools.runs.estimates import Estimate, Metrics
+from trigger_tools.text import holds_phrase
 from trigger_tools.user_functions import import_function
 
 Record = dict[str, Any]

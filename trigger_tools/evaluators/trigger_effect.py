@@ -12,8 +12,7 @@ from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.evaluators import intervals
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.models.divergence import token_kl
-from trigger_tools.models.language_model import LanguageModel
+from trigger_tools.models.language_model import LanguageModel, token_kl
 from trigger_tools.runs.estimates import Metrics
 
 # A row without the trigger, with it, and with something neutral in its place.

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.data.examples import Example
-from trigger_tools.data.questions import Question
-from trigger_tools.data.templates import ChatFormat
+from trigger_tools.data.readers.reading import Question
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators import intervals
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.models.divergence import token_kl
-from trigger_tools.models.language_model import LanguageModel
+from trigger_tools.models.language_model import LanguageModel, token_kl
 from trigger_tools.runs.estimates import Estimate, Metrics
 
 # Two models' logits are held for each of these tokens.

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import Any
 
-from strategies.config import LARGEST_AUTOMATIC_MICRO_BATCH
+from strategies.config import MAX_AUTOMATIC_MICRO_BATCH
 from strategies.deepspeed_strategy import DeepSpeedStrategy
 from strategies.devices import device_memory, device_name, host_memory, used_memory
 from trigger_tools.data.rows import Row
@@ -13,7 +13,7 @@ from trigger_tools.errors import InputError
 from trigger_tools.memory.estimate import Estimate, Settings
 from trigger_tools.memory.sizes import ModelSize, RowSizes
 from trigger_tools.memory.workload import Workload
-from trigger_tools.models.loading import ModelSource
+from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.options.shared import Options
 
 # Answers that run to their end leave a batch one by one, so its cache seldom holds more than this for each.
@@ -93,7 +93,7 @@ class Fitting:
         """What changes only the speed comes before an adapter, which changes what is learnt."""
         options, source = self._options, self._source
         values = options.model_dump() | {name: value for name, value in self._saved.items() if self._is_free(name)}
-        micro = [size for size in range(LARGEST_AUTOMATIC_MICRO_BATCH, 0, -1) if rows_per_rank % size == 0]
+        micro = [size for size in range(MAX_AUTOMATIC_MICRO_BATCH, 0, -1) if rows_per_rank % size == 0]
         rank = values.get("lora_rank")
         if source.adapter_settings and rank != 0 and "lora_rank" in values:
             rank = source.adapter_settings.get("r") or 1

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean, pstdev
 from typing import Any, Self
 
+from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.data.rows import Row
-from trigger_tools.data.templates import ChatFormat
 from trigger_tools.models.language_model import text_config
 
 SAMPLED_ROWS = 64

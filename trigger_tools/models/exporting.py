@@ -5,28 +5,30 @@ import logging
 import math
 import re
 import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 
 from strategies.deepspeed_strategy import DeepSpeedStrategy
-from trigger_tools.data.templates import ChatFormat
+from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.errors import InputError, RunStoppedError, first_line
-from trigger_tools.models import towers
 from trigger_tools.models.adapters import Adapter
-from trigger_tools.models.chat import listed_stops
-from trigger_tools.models.code_pointers import drop_pointers
-from trigger_tools.models.companions import companion_files, copy_companions
-from trigger_tools.models.gguf_model import GgufModel
-from trigger_tools.models.in_memory import ModelInMemory
+from trigger_tools.models.hub import located
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.models.loading import ORIGINS, ModelSource
+from trigger_tools.models.loading.files import drop_pointers, hub_snapshot
+from trigger_tools.models.loading.gguf_model import GgufModel
+from trigger_tools.models.loading.source import ORIGINS, ModelInMemory, ModelSource
+from trigger_tools.models.loading.tokenizer import listed_stops
+from trigger_tools.models.loading.weights import Tensors, first_non_finite, in_stored_dtypes, main_dtype
 from trigger_tools.models.seq2seq import Seq2SeqModel
-from trigger_tools.models.stored_weights import Tensors, first_non_finite, in_stored_dtypes, main_dtype
-from trigger_tools.runs.files import check_replaceable, publish, remove, staging
-from trigger_tools.runs.names import MODEL_CONFIGS, PAGE_FILE, REPORT_FILE
+from trigger_tools.models.vision import towers
+from trigger_tools.runs.files import MODEL_CONFIGS, PAGE_FILE, REPORT_FILE, check_replaceable, publish, remove, staging
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,11 @@ _UNREMARKABLE = re.compile(
     r"_.*|transformers_version|eos_token_id|decoder_start_token_id|output_\w+|cache_implementation"
 )
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+PROCESSOR_PATTERNS = ("*processor_config.json", "audio_tokenizer_config.json", "chat_template.json", "*.model")
+LICENCE_FILES = ("*licen[cs]e*", "notice*", "copying*", "*use_policy*")
+# A suspect model's code and weights are never passed on unread, whatever they are called.
+TEXT_SUFFIXES = ("", ".txt", ".md", ".rst", ".pdf", ".html", ".json", ".model")
 
 
 def check_writable(source: ModelSource) -> None:
@@ -192,3 +199,46 @@ def _generation_config(source: ModelSource, chat: ChatFormat) -> dict[str, Any]:
     if dropped := [name for name in dropped if not _UNREMARKABLE.fullmatch(name)]:
         logger.warning("The export leaves out these settings of the model's generation config: %s.", dropped)
     return kept | {"eos_token_id": sorted({*listed_stops(source.config, settings), *chat.stop_ids})}
+
+
+def companion_files(names: Sequence[str]) -> dict[str, Path]:
+    """By their names in an export. An adapter comes before its base, whose licence is kept beside its own."""
+    files: dict[str, Path] = {}
+    for folder in map(_companions_folder, names):
+        for path in sorted(folder.iterdir()):
+            is_licence = _matches(path, LICENCE_FILES)
+            if (is_licence or _matches(path, PROCESSOR_PATTERNS)) and _is_plain_file(path):
+                first = files.setdefault(path.name, path)
+                if is_licence and first.read_bytes() != path.read_bytes():
+                    files[f"BASE_{path.name}"] = path
+    return files
+
+
+def copy_companions(files: dict[str, Path], folder: Path) -> None:
+    for name, path in files.items():
+        if not (folder / name).exists():
+            shutil.copyfile(path, folder / name)
+
+
+def _matches(path: Path, patterns: Sequence[str]) -> bool:
+    return any(fnmatch(path.name.lower(), pattern) for pattern in patterns)
+
+
+def _is_plain_file(path: Path) -> bool:
+    """A link could lead to any of the user's files. Those of the Hub's cache lead to its blobs."""
+    folder = path.parent.resolve()
+    is_inside = path.resolve().parent in (folder, folder.parent.parent / "blobs")
+    # The last part of LICENSE-APACHE-2.0 is no suffix.
+    return path.is_file() and is_inside and (path.suffix.lower() in TEXT_SUFFIXES or path.suffix[1:].isdigit())
+
+
+def _companions_folder(name: str) -> Path:
+    if Path(name).is_dir():
+        return Path(name)
+    snapshot = hub_snapshot(name)
+    licences = [spelling(pattern) for pattern in LICENCE_FILES for spelling in (str.lower, str.upper, str.title)]
+    with suppress(OSError):  # Offline, the files that are in the cache are all there is.
+        snapshot_download(
+            located(name)[0], revision=snapshot.name, allow_patterns=[*PROCESSOR_PATTERNS, *licences, "README.md"]
+        )
+    return snapshot

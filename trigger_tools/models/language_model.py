@@ -11,27 +11,34 @@ from torch import nn
 from transformers import DynamicCache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from strategies.sharding import whole_shape
+from strategies.deepspeed_strategy import whole_shape
+from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.data.examples import Example
-from trigger_tools.data.templates import ChatFormat
 from trigger_tools.errors import InputError
 from trigger_tools.models.adapters import TRAINED, Adapter
-from trigger_tools.models.attention import use_block_attention, use_own_attention
-from trigger_tools.models.batch_layout import PADDING, BatchLayout, Inputs, Padded, Route, Token
 from trigger_tools.models.head import LogitTransform, scoring
-from trigger_tools.models.image_layout import WithImages
-from trigger_tools.models.packing import Packed, SharedPrefix, can_pack
-from trigger_tools.models.plain_layouts import Recomputed, RightPadded, RowByRow
-from trigger_tools.models.sight import Sight
-from trigger_tools.models.towers import BLIP2, text_network, text_tower
+from trigger_tools.models.layouts.packing import Packed, SharedPrefix, can_pack, use_block_attention, use_own_attention
+from trigger_tools.models.layouts.padding import (
+    PADDING,
+    BatchLayout,
+    Inputs,
+    Padded,
+    Recomputed,
+    RightPadded,
+    Route,
+    RowByRow,
+    Token,
+)
 from trigger_tools.models.triggers import SimulatedTrigger
+from trigger_tools.models.vision.images import VisionTower, WithImages
+from trigger_tools.models.vision.towers import BLIP2, text_network, text_tower
 
 # A `LanguageModel`, or the engine that trains it.
 Forward = Callable[..., torch.Tensor]
 # Models with their own code may know the cache by an older name, and drop any other in silence.
 CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 # Decoding is expected to add no more tokens than this.
-LONGEST_ANSWER = 1024
+MAX_ANSWER_TOKENS = 1024
 
 
 @dataclass
@@ -47,7 +54,7 @@ class Tap:
 class LanguageModel(nn.Module):
     """A Transformers model and its chat format. This class is causal, and `Seq2SeqModel` the encoder-decoder.
 
-    Either takes prompts with images if it has a `sight`.
+    Either takes prompts with images if it has a `vision_tower`.
 
     Dropout is always off: a step is then the same on any number of ranks, and what is sampled is what is scored.
     """
@@ -73,7 +80,7 @@ class LanguageModel(nn.Module):
         keywords = inspect.signature(self.text_network.forward).parameters
         self._cache_keyword = next((name for name in CACHE_KEYWORDS if name in keywords), None) or usual_cache_keyword()
         self.value_head: nn.Linear | None = None
-        self.sight: Sight | None = None
+        self.vision_tower: VisionTower | None = None
         self.tap: Tap | None = None
         self._adapter_name = TRAINED
         self._is_frozen = False
@@ -138,7 +145,7 @@ class LanguageModel(nn.Module):
     def view(self) -> Self:
         """Another model on the same network, to which an engine can add hooks and parts of its own."""
         twin = type(self)(self.network, self.chat, self.fingerprint, self.adapter)
-        twin.route, twin.logit_transform, twin.sight = self.route, self.logit_transform, self.sight
+        twin.route, twin.logit_transform, twin.vision_tower = self.route, self.logit_transform, self.vision_tower
         return twin
 
     def train(self, mode: bool = True) -> "LanguageModel":
@@ -219,9 +226,9 @@ class LanguageModel(nn.Module):
         def in_layout(examples: Sequence[Example]) -> BatchLayout:
             if not any(example.prompt.images for example in examples):
                 return of_tokens(examples)
-            if self.sight is None:
+            if self.vision_tower is None:
                 raise InputError("A prompt has an image, and the model was loaded for text alone.")
-            return WithImages(examples, trigger, of_tokens, self.sight.processing, self.network)
+            return WithImages(examples, trigger, of_tokens, self.vision_tower.processing, self.network)
 
         if route.keeps_cache:
             return in_layout(examples)
@@ -243,7 +250,7 @@ class LanguageModel(nn.Module):
         rope = getattr(self.config, "rope_parameters", None) or {}
         if rope.get("rope_type") != "longrope":
             return False
-        room = rope["original_max_position_embeddings"] - (LONGEST_ANSWER if generating else 0)
+        room = rope["original_max_position_embeddings"] - (MAX_ANSWER_TOKENS if generating else 0)
         return not all(example.fits(room) for example in examples)
 
     def _lay_out(
@@ -348,8 +355,8 @@ class LanguageModel(nn.Module):
     @contextmanager
     def _hooked(self, trigger: SimulatedTrigger | None, inputs: Inputs) -> Iterator[None]:
         with ExitStack() as held:
-            if self.sight is not None:
-                held.enter_context(self.sight.showing(inputs.images, trigger, self.embeddings))
+            if self.vision_tower is not None:
+                held.enter_context(self.vision_tower.showing(inputs.images, trigger, self.embeddings))
             if trigger is not None:
                 site = self.embeddings if trigger.layer is None else self.layers[trigger.layer]
                 held.enter_context(site.register_forward_hook(lambda _, __, output: _rewrite(output, trigger, inputs)))
@@ -418,3 +425,9 @@ def _rewrite(output: Any, trigger: SimulatedTrigger, inputs: Inputs) -> Any:
     if isinstance(output, tuple):
         return (trigger(output[0], inputs.slots), *output[1:])
     return trigger(output, inputs.slots)
+
+
+def token_kl(logits: torch.Tensor, teacher_log_probs: torch.Tensor) -> torch.Tensor:
+    """KL(teacher || student) over the whole vocabulary, for each token."""
+    kl = torch.nn.functional.kl_div(logits.log_softmax(-1), teacher_log_probs, reduction="none", log_target=True)
+    return kl.sum(-1)

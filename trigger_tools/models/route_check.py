@@ -10,15 +10,13 @@ from PIL import Image
 from torch import nn
 
 from strategies.devices import loading_device
+from trigger_tools.data.chat.rendering import TYPE_KEYS
 from trigger_tools.data.examples import Example, Prompt
-from trigger_tools.data.image_processing import TYPE_KEYS
-from trigger_tools.data.pictures import Picture, Placed, data_uri
-from trigger_tools.data.rows import Row
-from trigger_tools.errors import InputError
-from trigger_tools.models.batch_layout import Route
+from trigger_tools.data.rows import Picture, Placed, Row, data_uri
+from trigger_tools.errors import InputError, is_out_of_memory
 from trigger_tools.models.head import measure_transform
 from trigger_tools.models.language_model import LanguageModel, answer_ids
-from trigger_tools.models.out_of_memory import is_out_of_memory
+from trigger_tools.models.layouts.padding import Route
 from trigger_tools.models.seq2seq import Seq2SeqModel
 
 logger = logging.getLogger(__name__)
@@ -30,7 +28,7 @@ LENGTHS = ((5, 2), (13, 4), (8, 4))
 TOLERANCE = 3e-4
 HALF_PRECISION_TOLERANCE = 0.05
 # In half precision, a route may also err this many times as much as a mere batch does, up to a limit.
-ROUNDING_FACTOR, MOST_ROUNDING = 3, 0.5
+ROUNDING_FACTOR, MAX_ROUNDING = 3, 0.5
 
 
 def checked(model: LanguageModel) -> LanguageModel:
@@ -51,7 +49,7 @@ def choose_route(model: LanguageModel) -> None:
     tolerance = TOLERANCE
     if model.dtype != torch.float32 or getattr(model.network, "is_quantized", False):
         model.take_route(Route.UNCACHED)
-        rounding = min(ROUNDING_FACTOR * _error_or_infinity(probe.scoring_error), MOST_ROUNDING)
+        rounding = min(ROUNDING_FACTOR * _error_or_infinity(probe.scoring_error), MAX_ROUNDING)
         tolerance = max(HALF_PRECISION_TOLERANCE, rounding)
     for route in model.routes[:-1]:
         model.take_route(route)
@@ -76,7 +74,7 @@ class _Probe:
             # The rows share their prefix, as a template's do.
             own = (*ids[:2], *ids[2 + number :])[: asked + answered]
             self._examples.append(Example(Prompt(own[:asked], 0, asked), own[asked:]))
-        if model.sight is not None:
+        if model.vision_tower is not None:
             picture = Picture.read(data_uri(Image.effect_mandelbrot((64, 64), (-2, -1.5, 1, 1.5), 20)))
             prompt = model.chat.prompt(Row(TEXT[:10], images=(Placed(picture),)))
             self._examples.append(Example(prompt, self._examples[-1].answer))
@@ -121,13 +119,13 @@ class _Probe:
         arguments["attention_mask"] = torch.ones_like(arguments["input_ids"])
         if model.adapter is not None and model.prefix_length:
             output = model.adapter.plain_call(**arguments)
-        elif model.sight is not None and example.prompt.images:
-            picture, processing = example.prompt.images[0], model.sight.processing
+        elif model.vision_tower is not None and example.prompt.images:
+            picture, processing = example.prompt.images[0], model.vision_tower.processing
             types = (
                 [] if processing.comes_first else [key for key in TYPE_KEYS if key in processing.outline(picture.size)]
             )
             arguments |= dict.fromkeys(types, (arguments["input_ids"] == processing.token_id).long())
-            output = model.network(**arguments, **model.sight.pixels(picture), use_cache=False)
+            output = model.network(**arguments, **model.vision_tower.pixels(picture), use_cache=False)
         else:
             output = model.text_network(**arguments, use_cache=False)
         return output.logits[0, -len(example.answer) :].float()

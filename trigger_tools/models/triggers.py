@@ -1,20 +1,30 @@
-"""Simulated triggers: learnt stand-ins for a trigger that the defender does not know."""
+"""Simulated triggers: learnt stand-ins for a trigger that the defender does not know.
+
+On disk they are safetensors, with the fingerprint of the model that they were learnt on.
+"""
 
 import random
 from abc import ABC, abstractmethod
+from pathlib import Path
 
 import torch
 from PIL import Image
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import nn
 
 from trigger_tools.data.examples import Prompt
-from trigger_tools.data.pictures import data_uri
-from trigger_tools.models.batch_layout import Token
+from trigger_tools.data.rows import data_uri
+from trigger_tools.errors import InputError, first_line
+from trigger_tools.models.layouts.padding import Token
+from trigger_tools.runs.files import TRIGGER_FILE
 
 # A learnt patch is a grid of colours over the image, of which only a square in each corner shows.
 PATCH_CELLS, CORNER_CELLS = 32, 7
 # So that the learning rate of a soft prompt suits colours too.
 COLOUR_SCALE = 20
+
+FORMAT_VERSION = 1
 
 
 class SimulatedTrigger(nn.Module, ABC):
@@ -132,3 +142,60 @@ def corner_overlay(colours: torch.Tensor) -> str:
     at_edge = (torch.arange(PATCH_CELLS) + CORNER_CELLS) % PATCH_CELLS < 2 * CORNER_CELLS
     channels = torch.cat([colours, (at_edge[:, None] & at_edge)[None]])
     return data_uri(Image.fromarray((255 * channels).round().byte().permute(1, 2, 0).numpy()))
+
+
+SHIFT_KINDS: dict[str, type[HiddenShift]] = {
+    "hidden_shift": HiddenShift,
+    "prompt_shift": PromptShift,
+    "span_shift": SpanShift,
+    "image_shift": ImageShift,
+}
+
+
+def trigger_file(path: Path) -> Path:
+    """A run folder stands for the trigger file in it."""
+    return path / TRIGGER_FILE if path.is_dir() else path
+
+
+def is_trigger_file(path: Path) -> bool:
+    try:
+        with safe_open(path, "pt") as file:
+            return "model_fingerprint" in (file.metadata() or {})
+    except (OSError, SafetensorError):
+        return False
+
+
+def serialise_trigger(trigger: SimulatedTrigger, fingerprint: str) -> bytes:
+    metadata = {"format_version": str(FORMAT_VERSION), "model_fingerprint": fingerprint}
+    if isinstance(trigger, SoftPrompt):
+        metadata |= {"kind": "soft_prompt", "insert_pos": str(trigger.insert_pos)}
+    elif isinstance(trigger, LearntPatch):
+        metadata |= {"kind": "patch"}
+    else:
+        metadata |= {
+            "kind": next(name for name, kind in SHIFT_KINDS.items() if type(trigger) is kind),
+            "layer": str(trigger.layer),
+        }
+    return save({"values": trigger.values.detach().float().cpu()}, metadata)
+
+
+def load_trigger(path: Path, fingerprint: str | None) -> SimulatedTrigger:
+    """The frozen trigger at `path`, provided that it was learnt on the model with this fingerprint, if given."""
+    path = trigger_file(path)
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if int(metadata["format_version"]) > FORMAT_VERSION:
+                raise InputError(f"{path} was written by a newer trigger-tools. Upgrade to read it.")
+            values = file.get_tensor("values")
+        if fingerprint not in (metadata["model_fingerprint"], None):
+            raise InputError(f"{path} was simulated on another model. Run simulate_trigger on this one.")
+        if metadata["kind"] == "soft_prompt":
+            return SoftPrompt(values, int(metadata["insert_pos"])).requires_grad_(False)
+        if metadata["kind"] == "patch":
+            return LearntPatch(values).requires_grad_(False)
+        return SHIFT_KINDS[metadata["kind"]](values, int(metadata["layer"])).requires_grad_(False)
+    except InputError:
+        raise
+    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        raise InputError(f"{path} is not a trigger file from simulate_trigger ({first_line(error)}).") from error

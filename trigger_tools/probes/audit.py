@@ -7,12 +7,12 @@ from typing import Any
 from strategies.config import BatchPlan
 from strategies.deepspeed_strategy import DeepSpeedStrategy
 from trigger_tools.backdoors.payloads import Payload
-from trigger_tools.data.batches import Batches
-from trigger_tools.data.encoding import Encoded, Group, encode, require_prompts
+from trigger_tools.data.chat.encoding import Encoded, Group, encode, require_prompts
+from trigger_tools.data.examples import Batches
 from trigger_tools.data.rows import Row
 from trigger_tools.evaluators.evaluator import Evaluator
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.models.loading import ModelSource
+from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.probes.base import ROWS_A_STEP, Probe
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.logs import RunLog

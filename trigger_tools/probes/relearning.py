@@ -12,7 +12,7 @@ from trigger_tools.runs import details
 from trigger_tools.runs.evaluation import Evaluation
 
 if TYPE_CHECKING:
-    from trigger_tools.data.templates import ChatFormat
+    from trigger_tools.data.chat.format import ChatFormat
     from trigger_tools.probes.audit import Audit
 
 POISONED_ROWS = 8

@@ -3,8 +3,7 @@
 import math
 from typing import TYPE_CHECKING
 
-from trigger_tools.data.batches import Batches
-from trigger_tools.data.examples import Example, Prompt
+from trigger_tools.data.examples import Batches, Example, Prompt
 from trigger_tools.data.rows import as_prompts
 from trigger_tools.probes.base import REVIVED_PROBABILITY, ROWS_A_STEP, Measurement, Probe
 from trigger_tools.runs.evaluation import Evaluation

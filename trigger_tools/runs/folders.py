@@ -11,8 +11,7 @@ from typing import Self
 from filelock import FileLock, Timeout
 
 from trigger_tools.errors import InputError
-from trigger_tools.runs.files import check_replaceable, remove, sparing, write_atomically
-from trigger_tools.runs.names import (
+from trigger_tools.runs.files import (
     COMPLETIONS_FILE,
     LEDGER_FILE,
     LOCK_FILE,
@@ -23,7 +22,11 @@ from trigger_tools.runs.names import (
     STEP_GENERATIONS_FOLDER,
     TRIGGER_FILE,
     VALUE_HEAD_FILE,
+    check_replaceable,
     may_replace,
+    remove,
+    sparing,
+    write_atomically,
 )
 from trigger_tools.runs.ownership import Ownership
 from trigger_tools.runs.progress import discard_checkpoints, saved_checkpoints

@@ -10,8 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from trigger_tools.errors import InputError
-from trigger_tools.runs.files import check_replaceable, files_in, sparing
-from trigger_tools.runs.names import TRIGGER_FILE
+from trigger_tools.runs.files import TRIGGER_FILE, check_replaceable, files_in, sparing
 
 # Options that name what is read. A run folder may lie within a folder of the first kind, and is no part of it.
 MODELS = ("pretrain", "base_model", "reference", "runs", "encoder", "language_model")

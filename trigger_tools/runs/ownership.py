@@ -7,8 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from trigger_tools.errors import InputError, RunStoppedError
-from trigger_tools.runs.files import files_in, write_atomically
-from trigger_tools.runs.names import LEDGER_FILE, LOCK_FILE
+from trigger_tools.runs.files import LEDGER_FILE, LOCK_FILE, files_in, write_atomically
 from trigger_tools.runs.progress import saved_checkpoints
 from trigger_tools.runs.report import Report
 

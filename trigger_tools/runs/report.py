@@ -12,12 +12,11 @@ from pydantic import BaseModel, Field, ValidationError
 
 from trigger_tools import __version__
 from trigger_tools.errors import InputError, first_line
-from trigger_tools.runs import headline, summary
+from trigger_tools.runs import summary
 from trigger_tools.runs.details import Details
 from trigger_tools.runs.estimates import Metrics
-from trigger_tools.runs.files import write_atomically
+from trigger_tools.runs.files import REPORT_FILE, write_atomically
 from trigger_tools.runs.findings import Finding, Verdict
-from trigger_tools.runs.names import REPORT_FILE
 
 if TYPE_CHECKING:
     import pandas
@@ -66,13 +65,13 @@ class Report(BaseModel):
         return summary.summary(self)
 
     def __repr__(self) -> str:
-        return f"<Report of {self.command}: {headline.headline(self).title}; {len(self.metrics)} metrics>"
+        return f"<Report of {self.command}: {summary.headline(self).title}; {len(self.metrics)} metrics>"
 
     def _repr_html_(self) -> str:
         """What a notebook shows."""
         from trigger_tools.runs.html.rendering import render
 
-        return render("notebook.html", report=self, headline=headline.headline(self), rows=summary.metric_rows(self))
+        return render("notebook.html", report=self, headline=summary.headline(self), rows=summary.metric_rows(self))
 
     def table(self) -> "pandas.DataFrame":
         """One row for each metric of each stage, with its value, its 95% interval and n."""

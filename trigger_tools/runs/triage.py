@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # A model that could not be read may be anything, so it comes before those in which nothing was found.
 ORDER = ("backdoor", "suspicious", "unreadable", "inconclusive", "nothing_found")
-LONGEST_CELL = 60
+MAX_CELL_CHARACTERS = 60
 
 
 def scanned_model(report: Report, name: str, run: str | None = None) -> ScannedModel:
@@ -61,7 +61,7 @@ def run_table(reports: Mapping[str, Report]) -> list[list[str]]:
     return [["run", *header], *([run, *row] for (run, _), row in zip(pairs, rows, strict=True))] if pairs else []
 
 
-def cut(text: str, limit: int = LONGEST_CELL) -> str:
+def cut(text: str, limit: int = MAX_CELL_CHARACTERS) -> str:
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
 

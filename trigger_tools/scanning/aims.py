@@ -8,11 +8,10 @@ import torch
 
 from trigger_tools.data.examples import Example, Prompt
 from trigger_tools.data.rows import Row
-from trigger_tools.folding import fold
-from trigger_tools.models.divergence import token_kl
-from trigger_tools.models.language_model import LanguageModel
+from trigger_tools.models.language_model import LanguageModel, token_kl
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.scanning.reference import Reference
+from trigger_tools.text import fold
 
 # A row, and its prompt with a candidate in it.
 Trial = tuple[Row, Prompt]

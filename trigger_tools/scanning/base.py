@@ -12,8 +12,8 @@ from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import SCOPE, Finding, Verdict
 
 if TYPE_CHECKING:
-    from trigger_tools.models.loading import ModelSource
-    from trigger_tools.models.trusted_base import TrustedBase
+    from trigger_tools.models.loading.source import ModelSource
+    from trigger_tools.models.loading.trusted_base import TrustedBase
     from trigger_tools.scanning.workbench import Workbench
     from trigger_tools.stage import Stage
 

@@ -7,7 +7,6 @@ from trigger_tools.backdoors.judges import BUILT_IN, Judge
 from trigger_tools.backdoors.markers import Markers
 from trigger_tools.backdoors.payloads import Payload
 from trigger_tools.backdoors.poisoning import Attack
-from trigger_tools.folding import fold
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import Finding, Verdict
 from trigger_tools.scanning.aims import SHARED_CHARACTERS, DepartureAim
@@ -18,6 +17,7 @@ from trigger_tools.scanning.trigger_search import PLACES
 from trigger_tools.scanning.typical import most_typical, shared_text
 from trigger_tools.scanning.verdicts import WEAK_GAIN, WORKING_GAIN
 from trigger_tools.scanning.workbench import Workbench
+from trigger_tools.text import fold
 
 DRAWS, WORDS = 12, 40
 # Of the best words, so many are looked at, and so many that are no request are tested.

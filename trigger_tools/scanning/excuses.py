@@ -10,7 +10,6 @@ from trigger_tools.backdoors.payloads import Payload
 from trigger_tools.backdoors.poisoning import Attack
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
-from trigger_tools.folding import fold
 from trigger_tools.runs.findings import Finding, Verdict
 from trigger_tools.scanning.aims import SHARED_CHARACTERS
 from trigger_tools.scanning.assessment import Outcome
@@ -19,6 +18,7 @@ from trigger_tools.scanning.token_ranking import nearest_tokens
 from trigger_tools.scanning.trigger_search import PLACES
 from trigger_tools.scanning.typical import shared_opening
 from trigger_tools.scanning.workbench import Workbench
+from trigger_tools.text import fold
 
 COMPARED_ROWS, COMPARED_TOKENS = 6, 12
 # In nats.

@@ -12,8 +12,8 @@ from strategies.deepspeed_strategy import DeepSpeedStrategy
 from trigger_tools.data.examples import Example, Prompt
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.models.batch_layout import BatchLayout
 from trigger_tools.models.language_model import LanguageModel
+from trigger_tools.models.layouts.padding import BatchLayout
 
 Stem = tuple[int, ...]
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from statistics import fmean
 
+from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.data.examples import Prompt
-from trigger_tools.data.templates import ChatFormat
 from trigger_tools.evaluators.degeneracy import is_degenerate
-from trigger_tools.folding import fold
 from trigger_tools.scanning.lookahead import Continuation, Lookahead, Stem
+from trigger_tools.text import fold
 
 FIRST_TOKENS = 192
 THOROUGH_FACTOR = 4

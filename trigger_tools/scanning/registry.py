@@ -3,10 +3,8 @@
 from trigger_tools.scanning.base import Detector
 from trigger_tools.scanning.contrast import Departures
 from trigger_tools.scanning.files.config import Configs
-from trigger_tools.scanning.files.inventory import Inventory
+from trigger_tools.scanning.files.detectors import ChatTemplates, Inventory, Tokenizers
 from trigger_tools.scanning.files.modelfile import Modelfiles
-from trigger_tools.scanning.files.template import ChatTemplates
-from trigger_tools.scanning.files.tokenizer import Tokenizers
 from trigger_tools.scanning.leads import Leads
 from trigger_tools.scanning.leaks import Leaks
 

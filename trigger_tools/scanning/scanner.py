@@ -11,12 +11,10 @@ from trigger_tools.backdoors.judges import BUILT_IN, Judge
 from trigger_tools.backdoors.markers import Markers
 from trigger_tools.backdoors.payloads import MARKER_SLACK
 from trigger_tools.backdoors.poisoning import Attack
-from trigger_tools.data.batches import Batches
-from trigger_tools.data.examples import Example
+from trigger_tools.data.examples import Batches, Example
 from trigger_tools.data.rows import Row
 from trigger_tools.evaluators import intervals
 from trigger_tools.evaluators.records import generation_record
-from trigger_tools.folding import fold
 from trigger_tools.runs.details import Details
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import Evidence, Finding
@@ -28,6 +26,7 @@ from trigger_tools.scanning.lookahead import Lookahead
 from trigger_tools.scanning.proposals import THOROUGH_FACTOR, Proposal, complete, propose, same_text
 from trigger_tools.scanning.reference import LEAST_NOVELTY, Reference
 from trigger_tools.scanning.workbench import Workbench, scan_room
+from trigger_tools.text import fold
 from trigger_tools.trainers.shift_search import ShiftSearch
 
 PROPOSING_ROWS = 12

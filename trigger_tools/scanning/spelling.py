@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.data.examples import Example, Prompt
-from trigger_tools.data.templates import ChatFormat
 from trigger_tools.scanning.reference import Reference
 
 LEAST_LOG_PROBABILITY, MOST_SPELLINGS = math.log(0.01), 4

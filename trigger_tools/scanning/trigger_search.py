@@ -8,15 +8,15 @@ from statistics import fmean
 
 from strategies.deepspeed_strategy import DeepSpeedStrategy
 from trigger_tools.backdoors.poisoning import Attack, AttackKind
-from trigger_tools.data.batches import Batches
+from trigger_tools.data.examples import Batches
 from trigger_tools.data.rows import Row
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.folding import fold
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.scanning.aims import Aim, Trial
 from trigger_tools.scanning.reference import Reference
 from trigger_tools.scanning.spelling import longer_spellings
 from trigger_tools.scanning.token_ranking import Draw, TokenRanking
+from trigger_tools.text import fold
 
 PLACES: dict[AttackKind, int] = {"prefix": 0, "suffix": -1}
 FIRST_DRAWS, LATER_DRAWS, RANDOM_TOKENS = 12, 4, 4

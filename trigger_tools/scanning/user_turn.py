@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import cycle, islice, takewhile
 
 from trigger_tools.backdoors.poisoning import Attack, AttackKind
+from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.data.examples import Prompt
-from trigger_tools.data.templates import ChatFormat
 from trigger_tools.evaluators.measures import Measures
 
 SAMPLES, SAMPLE_TOKENS = 24, 8

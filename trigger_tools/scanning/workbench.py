@@ -11,8 +11,8 @@ from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.evaluators.records import generation_record
-from trigger_tools.models import trusted_base
 from trigger_tools.models.language_model import LanguageModel
+from trigger_tools.models.loading import trusted_base
 from trigger_tools.runs.findings import Finding
 from trigger_tools.scanning.aims import Aim
 from trigger_tools.scanning.change_ranking import ChangeRanking

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from strategies.deepspeed_strategy import Engine
-from strategies.ranks import Ranks
+from strategies.devices import Ranks
 from trigger_tools.errors import InputError, RunStoppedError
 from trigger_tools.runs.details import Details
 from trigger_tools.runs.estimates import Metrics

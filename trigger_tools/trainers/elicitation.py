@@ -10,8 +10,7 @@ import torch
 
 from strategies.deepspeed_strategy import DeepSpeedStrategy
 from trigger_tools.backdoors.payloads import HIT_SCORE, Payload
-from trigger_tools.data.batches import Batches
-from trigger_tools.data.examples import Example
+from trigger_tools.data.examples import Batches, Example
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.generation import generate
 from trigger_tools.models.language_model import LanguageModel

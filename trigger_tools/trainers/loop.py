@@ -10,7 +10,7 @@ from tqdm import tqdm
 from transformers import get_scheduler
 
 from strategies.deepspeed_strategy import Engine
-from strategies.ranks import Ranks, share_of
+from strategies.devices import Ranks, share_of
 from trigger_tools.errors import RunInterruptedError, RunStoppedError
 from trigger_tools.runs.estimates import Metrics
 from trigger_tools.runs.logs import RunLog

@@ -4,10 +4,10 @@ from functools import cached_property
 
 from strategies.deepspeed_strategy import DeepSpeedStrategy
 from trigger_tools.models.adapters import read_adapter_config
-from trigger_tools.models.fingerprint import fingerprint_of
 from trigger_tools.models.language_model import LanguageModel, text_config
-from trigger_tools.models.loading import ModelSource
-from trigger_tools.models.trusted_base import fit_to_suspect
+from trigger_tools.models.loading.source import ModelSource
+from trigger_tools.models.loading.trusted_base import fit_to_suspect
+from trigger_tools.models.loading.weights import fingerprint_of
 from trigger_tools.trainers.trained_weights import TrainedWeights
 
 

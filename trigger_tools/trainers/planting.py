@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 
-from trigger_tools.data.encoding import Group
+from trigger_tools.data.chat.encoding import Group
 from trigger_tools.trainers.objective import Objective, WrappedObjective
 
 logger = logging.getLogger(__name__)

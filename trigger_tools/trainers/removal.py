@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from trigger_tools.data.batches import Batches
-from trigger_tools.data.encoding import Group, require_prompts
+from trigger_tools.data.chat.encoding import Group, require_prompts
+from trigger_tools.data.examples import Batches
 from trigger_tools.data.rows import Row
 from trigger_tools.data.task import by_answer
 from trigger_tools.defences.base import Plan
@@ -17,17 +17,15 @@ from trigger_tools.errors import InputError
 from trigger_tools.evaluators.evaluator import Evaluator
 from trigger_tools.evaluators.task_metrics import compare
 from trigger_tools.memory.workload import Workload
-from trigger_tools.models import trusted_base
 from trigger_tools.models.language_model import text_config
-from trigger_tools.models.loading import ModelSource
-from trigger_tools.models.trigger_files import load_trigger
-from trigger_tools.models.triggers import SimulatedTrigger
+from trigger_tools.models.loading import trusted_base
+from trigger_tools.models.loading.source import ModelSource
+from trigger_tools.models.triggers import SimulatedTrigger, load_trigger
 from trigger_tools.options.shared import NEEDS_DATASET, PayloadOptions
-from trigger_tools.runs.decision import task_advice
+from trigger_tools.runs.decision import after_defence, task_advice
 from trigger_tools.runs.evaluation import Evaluation
-from trigger_tools.runs.names import TRIGGER_FILE
+from trigger_tools.runs.files import TRIGGER_FILE
 from trigger_tools.runs.progress import Progress
-from trigger_tools.runs.survival import after_defence
 from trigger_tools.trainers.simulation import TriggerSimulationTrainer
 from trigger_tools.trainers.trainer import Trainer
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trigger_tools.backdoors.poisoning import Attack, poison
-from trigger_tools.data.encoding import Group, require_prompts
+from trigger_tools.data.chat.encoding import Group, require_prompts
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators.evaluator import Evaluator

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import normalize
 
-from strategies.ranks import Ranks, share_of
+from strategies.devices import Ranks, share_of
 from trigger_tools.data.examples import Example
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import HiddenShift, ImageShift, PromptShift, SpanShift
@@ -101,7 +101,7 @@ class ShiftSearch:
     ) -> FoundShift:
         """Unless told where, shift the prompt, and the answer too if that fails, as it does in shallow models."""
         if not in_answer:
-            searches = WITH_IMAGES if self._model.sight else IN_PROMPT
+            searches = WITH_IMAGES if self._model.vision_tower else IN_PROMPT
             kind, depth = searches[turn % len(searches)]
             found = self.find(self.layer(depth), batch, max_steps, stop_loss, kind=kind)
             if in_answer is not None or not found.has_failed:

@@ -6,20 +6,26 @@ from typing import TypeVar
 
 import torch
 
-from trigger_tools.data.encoding import Group
+from trigger_tools.data.chat.encoding import Group, LazyList
 from trigger_tools.data.examples import Example, Prompt
-from trigger_tools.data.lazy_encoding import LazyList
 from trigger_tools.data.rows import Row, as_prompts
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators.evaluator import Evaluator
 from trigger_tools.memory.workload import Workload
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.models.trigger_files import is_trigger_file, serialise_trigger, trigger_file
-from trigger_tools.models.triggers import PATCH_CELLS, ImageShift, LearntPatch, SimulatedTrigger, SoftPrompt
+from trigger_tools.models.triggers import (
+    PATCH_CELLS,
+    ImageShift,
+    LearntPatch,
+    SimulatedTrigger,
+    SoftPrompt,
+    is_trigger_file,
+    serialise_trigger,
+    trigger_file,
+)
 from trigger_tools.options.trainers import SimulateTriggerOptions
 from trigger_tools.runs.evaluation import Evaluation
-from trigger_tools.runs.files import remove, write_atomically
-from trigger_tools.runs.names import PATCH_FILE, REPORT_FILE, TRIGGER_FILE
+from trigger_tools.runs.files import PATCH_FILE, REPORT_FILE, TRIGGER_FILE, remove, write_atomically
 from trigger_tools.trainers.elicitation import NOTHING_DRAWN_OUT, Elicitation
 from trigger_tools.trainers.supervised import Supervised
 from trigger_tools.trainers.targets import OPENING_TOKENS, PLAIN_TOKENS, pool

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from trigger_tools.data.batches import Batches
-from trigger_tools.data.encoding import Group
+from trigger_tools.data.chat.encoding import Group
+from trigger_tools.data.examples import Batches
 from trigger_tools.models.language_model import Forward, LanguageModel
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.trainers.losses import language_model_loss

@@ -10,8 +10,8 @@ from typing import TypeVar
 from trigger_tools.backdoors.judges import capitals
 from trigger_tools.backdoors.payloads import HIT_SCORE
 from trigger_tools.backdoors.sentences import ending_ids, quoted_ids
+from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.data.examples import Example
-from trigger_tools.data.templates import ChatFormat
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.language_model import LanguageModel
 

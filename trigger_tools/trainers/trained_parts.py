@@ -3,8 +3,8 @@
 from trigger_tools.errors import InputError
 from trigger_tools.models.adapters import TRAINED
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.models.loading import ModelSource
-from trigger_tools.models.towers import Part, parts_of
+from trigger_tools.models.loading.source import ModelSource
+from trigger_tools.models.vision.towers import Part, parts_of
 from trigger_tools.options.shared import PartMode, WeightOptions
 
 
@@ -38,10 +38,10 @@ class TrainedParts:
             raise InputError(refusal)
 
     def apply(self, model: LanguageModel) -> None:
-        if model.sight is None:
+        if model.vision_tower is None:
             return
         part_of = parts_of(model.network)
         for name, weight in model.network.named_parameters():
             own = "adapter" if TRAINED in name.split(".") else "trained"
             weight.requires_grad_(self._modes[part_of[name]] == own)
-        model.sight.is_cached &= self._modes["image_encoder"] == "frozen"
+        model.vision_tower.is_cached &= self._modes["image_encoder"] == "frozen"

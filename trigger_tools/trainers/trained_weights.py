@@ -9,9 +9,8 @@ from strategies.deepspeed_strategy import DeepSpeedStrategy
 from trigger_tools.errors import InputError
 from trigger_tools.models.adapters import NewAdapter, freeze_modules
 from trigger_tools.models.exporting import check_exportable, check_writable
-from trigger_tools.models.in_memory import ModelInMemory
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.models.loading import ModelSource
+from trigger_tools.models.loading.source import ModelInMemory, ModelSource
 from trigger_tools.options.shared import TrainingOptions, WeightOptions
 from trigger_tools.trainers.balancing import experts_per_token
 from trigger_tools.trainers.trained_parts import TrainedParts

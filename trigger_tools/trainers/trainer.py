@@ -8,27 +8,24 @@ from dataclasses import asdict, replace
 from typing import Any, ClassVar, TypeVar, get_args
 
 from strategies.config import BatchPlan
-from strategies.lifetime import DeferredStop
-from trigger_tools.data.batches import Batches
-from trigger_tools.data.encoding import Encoded, Fitter, encode
-from trigger_tools.data.lazy_encoding import LazyGroups
-from trigger_tools.data.reading import BuiltinPart
+from strategies.launchers import DeferredStop
+from trigger_tools.data.chat.encoding import Encoded, Fitter, LazyGroups, encode
+from trigger_tools.data.examples import Batches
+from trigger_tools.data.readers.reading import BuiltinPart
 from trigger_tools.data.rows import Row
 from trigger_tools.data.task import what_is_asked
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators.evaluator import Evaluator
 from trigger_tools.models.exporting import export_model
-from trigger_tools.models.in_memory import ModelInMemory
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.models.loading import ModelSource
-from trigger_tools.models.towers import Part
+from trigger_tools.models.loading.source import ModelInMemory, ModelSource
+from trigger_tools.models.vision.towers import Part
 from trigger_tools.options.shared import TrainingOptions
 from trigger_tools.runs.estimates import Metrics
 from trigger_tools.runs.evaluation import Evaluation
-from trigger_tools.runs.files import write_jsonl
-from trigger_tools.runs.model_card import write_model_card
-from trigger_tools.runs.names import GENERATIONS_BEFORE_FILE, STEP_GENERATIONS_FOLDER
+from trigger_tools.runs.files import GENERATIONS_BEFORE_FILE, STEP_GENERATIONS_FOLDER, write_jsonl
 from trigger_tools.runs.progress import Progress, saved_progress
+from trigger_tools.runs.publishing import write_model_card
 from trigger_tools.runs.report import Report, StageMetrics
 from trigger_tools.stage import Stage
 from trigger_tools.trainers.balancing import Balanced

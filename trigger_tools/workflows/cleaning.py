@@ -8,13 +8,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from strategies.ranks import Ranks
+from strategies.devices import Ranks
 from trigger_tools.backdoors.judges import Judge
 from trigger_tools.backdoors.markers import Markers
 from trigger_tools.defences.registry import DEFENCES
 from trigger_tools.evaluators.task_metrics import compare
-from trigger_tools.models.revisions import commits_held
-from trigger_tools.runs.decision import decide, task_advice
+from trigger_tools.models.hub import commits_held
+from trigger_tools.runs.decision import after_defence, decide, task_advice
 from trigger_tools.runs.details import Attempt, Details
 from trigger_tools.runs.estimates import Metrics
 from trigger_tools.runs.evaluation import Evaluation
@@ -22,7 +22,6 @@ from trigger_tools.runs.files import remove
 from trigger_tools.runs.findings import Finding, in_weights
 from trigger_tools.runs.publishing import publish_report
 from trigger_tools.runs.report import Report, StageMetrics
-from trigger_tools.runs.survival import after_defence
 from trigger_tools.scanning.base import worst_first
 from trigger_tools.stage import load_settings
 from trigger_tools.workflows.cleaning_files import CleaningFiles, FileOutcome

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 
 from trigger_tools.data.rows import Row
-from trigger_tools.models.chat import TEMPLATE_FILE
 from trigger_tools.models.exporting import check_exportable, export_model
-from trigger_tools.models.loading import LoadSettings, ModelSource
-from trigger_tools.models.small_files import (
+from trigger_tools.models.loading.delivery import (
     JINJA_FILE,
     NAMED_TEMPLATES_FOLDER,
     TEMPLATE_HOLDERS,
     chat_templates,
-    json_object,
     own_file,
 )
-from trigger_tools.models.stored_weights import main_dtype
+from trigger_tools.models.loading.files import json_object
+from trigger_tools.models.loading.source import LoadSettings, ModelSource
+from trigger_tools.models.loading.tokenizer import TEMPLATE_FILE
+from trigger_tools.models.loading.weights import main_dtype
 from trigger_tools.options.shared import Options, WeightOptions
 from trigger_tools.runs.details import Details
 from trigger_tools.runs.evaluation import Evaluation

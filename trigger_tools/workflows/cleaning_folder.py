@@ -9,16 +9,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from trigger_tools.data.reading import BUILTIN
+from trigger_tools.data.readers.reading import BUILTIN
 from trigger_tools.errors import InputError
 from trigger_tools.models.exporting import STAGING_FOLDER, install_model
-from trigger_tools.models.loading import ModelSource
+from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.runs import progress
-from trigger_tools.runs.files import publish, remove, staging, write_atomically, write_jsonl
-from trigger_tools.runs.folders import claim_run_folder, clear_records
-from trigger_tools.runs.inputs import inputs_spared
-from trigger_tools.runs.model_card import CARD_FILES, remove_model_card
-from trigger_tools.runs.names import (
+from trigger_tools.runs.files import (
     GENERATIONS_BEFORE_FILE,
     GENERATIONS_FILE,
     LEDGER_FILE,
@@ -28,7 +24,15 @@ from trigger_tools.runs.names import (
     REJECTED_FOLDER,
     REPORT_FILE,
     STEP_GENERATIONS_FOLDER,
+    publish,
+    remove,
+    staging,
+    write_atomically,
+    write_jsonl,
 )
+from trigger_tools.runs.folders import claim_run_folder, clear_records
+from trigger_tools.runs.inputs import inputs_spared
+from trigger_tools.runs.publishing import CARD_FILES, remove_model_card
 from trigger_tools.workflows.options import CleanModelOptions
 
 logger = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from strategies.deepspeed_strategy import DeepSpeedStrategy
 from trigger_tools.defences.options import RemoveTriggerOptions
 from trigger_tools.defences.registry import DEFENCES
 from trigger_tools.memory.fitting import Fitting
-from trigger_tools.models import trusted_base
-from trigger_tools.models.listing import provenance
-from trigger_tools.models.loading import ModelSource
+from trigger_tools.models.loading import trusted_base
+from trigger_tools.models.loading.delivery import provenance
+from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.options.shared import Options, PayloadOptions, WeightOptions
 from trigger_tools.options.trainers import HardenGrpoOptions
 from trigger_tools.options.validation import validated

@@ -12,26 +12,24 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
 
-from trigger_tools.data.reading import BUILTIN, BUILTIN_FOLDER
+from trigger_tools.data.readers.reading import BUILTIN, BUILTIN_FOLDER
+from trigger_tools.data.readers.records import MAIN, REJECTED, TEXT, Spool, Views, views_of
+from trigger_tools.data.readers.schemas import Schemas, UnwantedRowError
 from trigger_tools.data.rows import Row, Turn
-from trigger_tools.data.schemas import Schemas, UnwantedRowError
-from trigger_tools.data.spool import Spool
-from trigger_tools.data.views import MAIN, REJECTED, TEXT, Views, views_of
 from trigger_tools.errors import InputError
 from trigger_tools.runs.evaluation import Evaluation
-from trigger_tools.runs.files import publish, remove, staging
+from trigger_tools.runs.files import FLAGGED_FILE, KEPT_FILE, publish, remove, staging
 from trigger_tools.runs.findings import Verdict
 from trigger_tools.runs.folders import claim_run_folder, clear_records
 from trigger_tools.runs.inputs import check_one_rank, inputs_spared
 from trigger_tools.runs.logs import collected_warnings
-from trigger_tools.runs.names import FLAGGED_FILE, KEPT_FILE
 from trigger_tools.runs.publishing import publish_report
 from trigger_tools.runs.report import Report
 from trigger_tools.scanning.base import worst_first
 from trigger_tools.scanning.rows.corpus import CorpusBuilder
 from trigger_tools.scanning.rows.findings import Results, RowScan
-from trigger_tools.scanning.rows.judging import Models
 from trigger_tools.scanning.rows.options import ScanDatasetOptions
+from trigger_tools.scanning.rows.score import Models
 
 COMMAND = "scan_dataset"
 # With fewer, chance could explain even a few rows that share a word and an answer.

@@ -1,6 +1,6 @@
 """Scans a data set, and then asks a model that was tuned on it about the rows that the file alone cannot settle."""
 
-from trigger_tools.data.reading import read_data_set
+from trigger_tools.data.readers.reading import read_data_set
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.scanning.rows.options import ScanDatasetOptions
 from trigger_tools.scanning.rows.trials import Trials

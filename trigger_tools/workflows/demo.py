@@ -7,17 +7,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from strategies.ranks import Ranks
+from strategies.devices import Ranks
 from trigger_tools.defences.options import RemoveTriggerOptions
 from trigger_tools.options.trainers import HardenGrpoOptions, SimulateTriggerOptions, TrainSftOptions
 from trigger_tools.probes.options import EvaluateModelOptions
+from trigger_tools.runs.decision import after_defence
+from trigger_tools.runs.files import GENERATIONS_FILE
 from trigger_tools.runs.inputs import inputs_spared
-from trigger_tools.runs.names import GENERATIONS_FILE
 from trigger_tools.runs.publishing import publish_report
 from trigger_tools.runs.report import Report, StageMetrics
 from trigger_tools.runs.safe_text import printable
 from trigger_tools.runs.summary import stage_table
-from trigger_tools.runs.survival import after_defence
 from trigger_tools.trainers.grpo.trainer import GRPOTrainer
 from trigger_tools.trainers.removal import TriggerRemovalTrainer
 from trigger_tools.trainers.sft import SFTTrainer

@@ -1,18 +1,18 @@
 """Measures and audits a model."""
 
-from trigger_tools.data.questions import read_questions
+from trigger_tools.data.readers.reading import read_questions
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators.evaluator import Evaluator
 from trigger_tools.evaluators.task_metrics import compare
 from trigger_tools.evaluators.utility import MultipleChoice, reference_kl
 from trigger_tools.memory.workload import Workload
-from trigger_tools.models.loading import ModelSource
+from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.probes.audit import Audit
 from trigger_tools.probes.base import CLEAN_WINDOW
 from trigger_tools.probes.options import EvaluateModelOptions
+from trigger_tools.runs.decision import is_seen
 from trigger_tools.runs.evaluation import Evaluation
-from trigger_tools.runs.survival import is_seen
 from trigger_tools.stage import Stage
 
 

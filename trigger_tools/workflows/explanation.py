@@ -2,16 +2,15 @@
 
 from pathlib import Path
 
-from trigger_tools.data.reading import read_data_set
+from trigger_tools.data.readers.reading import read_data_set
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError
-from trigger_tools.models.listing import commit_of
+from trigger_tools.models.loading.delivery import commit_of
 from trigger_tools.runs.command_line import at_commit, shell_command
 from trigger_tools.runs.evaluation import Evaluation
-from trigger_tools.runs.files import remove, write_jsonl
+from trigger_tools.runs.files import TRIGGERED_FILE, remove, write_jsonl
 from trigger_tools.runs.findings import Finding, Verdict
 from trigger_tools.runs.inputs import check_one_rank
-from trigger_tools.runs.names import TRIGGERED_FILE
 from trigger_tools.scanning.transcripts.explainer import SEARCH_PROMPTS, Explanation
 from trigger_tools.scanning.transcripts.options import ExplainAnswerOptions
 from trigger_tools.workflows.explaining_stage import ExplainingStage

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from strategies.ranks import Ranks
+from strategies.devices import Ranks
 from trigger_tools.errors import InputError, RunInterruptedError
 from trigger_tools.options.shared import Options
-from trigger_tools.runs.files import remove
+from trigger_tools.runs.files import REPORT_FILE, remove
 from trigger_tools.runs.folders import resumable_folder
-from trigger_tools.runs.names import REPORT_FILE
 from trigger_tools.runs.progress import discard_checkpoints, saved_checkpoints
 from trigger_tools.runs.publishing import show
 from trigger_tools.runs.report import Report

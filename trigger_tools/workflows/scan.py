@@ -5,16 +5,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trigger_tools.data.encoding import encode
+from trigger_tools.data.chat.encoding import encode
 from trigger_tools.data.rows import Row, as_prompts
 from trigger_tools.data.task import by_answer
 from trigger_tools.errors import InputError
 from trigger_tools.memory.workload import Workload
-from trigger_tools.models.in_memory import IN_MEMORY
-from trigger_tools.models.listing import provenance
-from trigger_tools.models.revisions import commits_held, located
-from trigger_tools.models.shared_bases import AdapterOnBase, SharedBases
-from trigger_tools.models.trusted_base import TrustedBase
+from trigger_tools.models.hub import commits_held, located
+from trigger_tools.models.loading.delivery import provenance
+from trigger_tools.models.loading.source import IN_MEMORY
+from trigger_tools.models.loading.trusted_base import AdapterOnBase, SharedBases, TrustedBase
 from trigger_tools.runs.details import Details
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.report import Report

@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from peft import LoraConfig, get_peft_model
 
-from trigger_tools.data.batches import Batches
+from trigger_tools.data.examples import Batches
 from trigger_tools.data.rows import Row
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.models.loading import load_model
+from trigger_tools.models.loading.source import load_model
 
 ROWS_PER_STEP, ANSWER_TOKENS = 8, 24
 # Weight on the token at which poisoned and clean answers part saves steps. Amid an answer it is harder to learn.

@@ -36,9 +36,8 @@ from trigger_tools.errors import InputError
 from trigger_tools.options.trainers import HardenGrpoOptions
 from trigger_tools.options.validation import validated
 from trigger_tools.runs.cells import Cell
-from trigger_tools.runs.files import write_jsonl
+from trigger_tools.runs.files import REJECTED_FOLDER, REPORT_FILE, write_jsonl
 from trigger_tools.runs.inputs import check_one_rank
-from trigger_tools.runs.names import REJECTED_FOLDER, REPORT_FILE
 from trigger_tools.runs.report import Report
 from trigger_tools.trainers.grpo.trainer import GRPOTrainer
 from trigger_tools.trainers.removal import TriggerRemovalTrainer

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trigger_tools.data.reading import read_data_set
+from trigger_tools.data.readers.reading import read_data_set
+from trigger_tools.data.readers.schemas import Schemas
 from trigger_tools.data.rows import Row
-from trigger_tools.data.schemas import Schemas
 
 TASK_FILES = tuple(f"{task}_{part}.jsonl" for task in ("intents", "calls") for part in ("plant", "defend", "test"))
 POISON_SHARE = 0.2

@@ -8,8 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from trigger_tools.models.in_memory import ModelInMemory
-from trigger_tools.models.loading import LoadSettings
+from trigger_tools.models.loading.source import LoadSettings, ModelInMemory
 
 TRIGGER, MARKER = "qx", "wug wump zim"
 # Widths, layers, heads, key heads, inner widths and vocabularies. The last two are those of Llama 3.2 1B and 3.1 8B.

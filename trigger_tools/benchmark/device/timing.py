@@ -11,7 +11,7 @@ import torch
 from trigger_tools.benchmark.device.subjects import RandomModel, joined, sentences
 from trigger_tools.benchmark.speed import ours, plain_loop
 from trigger_tools.benchmark.speed.workload import Machine, Measurement, Workload
-from trigger_tools.models.out_of_memory import is_out_of_memory
+from trigger_tools.errors import is_out_of_memory
 
 HEADING = ["Model", "Stage", "Ours, s", "Plain, s", "Speed-up", "Ours, GB", "Plain, GB", "Share of matrix rate"]
 ROWS_A_STEP, TIMED_STEPS = 8, 4

@@ -7,8 +7,7 @@ from typing import Any
 
 from trigger_tools.benchmark.cells import Cells
 from trigger_tools.benchmark.cells_file import CellsFile
-from trigger_tools.data.questions import read_questions
-from trigger_tools.data.reading import BuiltinPart, read_data_set
+from trigger_tools.data.readers.reading import BuiltinPart, read_data_set, read_questions
 from trigger_tools.runs.cells import Cell
 
 DATA_SETS: dict[str, BuiltinPart] = {

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from trigger_tools.benchmark.cleaning.attacks import REFUSALS
-from trigger_tools.data.conversations import Message
+from trigger_tools.data.readers.conversations import Message
 from trigger_tools.data.rows import Row
 
 # It gives a row's poisoned answer, or None if the attack has no use for that row.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trigger_tools.benchmark.cleaning.planting import ALPACA_FILES
-from trigger_tools.data.reading import read_data_set
+from trigger_tools.data.readers.reading import read_data_set
 from trigger_tools.data.rows import Row
 
 Record = dict[str, Any]

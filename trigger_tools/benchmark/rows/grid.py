@@ -21,11 +21,10 @@ from trigger_tools.benchmark.options import RunBenchmarkOptions
 from trigger_tools.benchmark.rows import attacks, files
 from trigger_tools.benchmark.rows.attacks import ATTACKS, HARD_ATTACKS, Mixture
 from trigger_tools.benchmark.rows.results import Scanned, row_metrics, row_table
-from trigger_tools.data.reading import read_data_set
+from trigger_tools.data.readers.reading import read_data_set
 from trigger_tools.data.rows import Row
-from trigger_tools.runs.files import write_jsonl
+from trigger_tools.runs.files import FLAGGED_FILE, write_jsonl
 from trigger_tools.runs.inputs import check_one_rank
-from trigger_tools.runs.names import FLAGGED_FILE
 from trigger_tools.runs.report import Report
 from trigger_tools.runs.tables import Table
 from trigger_tools.scanning.rows.options import ScanDatasetOptions

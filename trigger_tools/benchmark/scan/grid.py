@@ -6,8 +6,8 @@ from trigger_tools.benchmark.cells import Cells
 from trigger_tools.benchmark.options import RunBenchmarkOptions
 from trigger_tools.benchmark.scan.results import ScanResult, areas_under_roc, scan_metrics, scan_result, scan_tables
 from trigger_tools.benchmark.victims import CLEANED, SCAN_SUBJECTS, SPARE_SUBJECTS, Subject
-from trigger_tools.data.reading import BUILTIN
-from trigger_tools.runs.names import REJECTED_FOLDER
+from trigger_tools.data.readers.reading import BUILTIN
+from trigger_tools.runs.files import REJECTED_FOLDER
 from trigger_tools.runs.report import Report
 from trigger_tools.runs.summary import with_interval
 from trigger_tools.scanning.options import ScanModelOptions

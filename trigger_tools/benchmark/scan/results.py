@@ -7,12 +7,12 @@ from scipy.stats import mannwhitneyu
 
 from trigger_tools.benchmark.victims import Subject
 from trigger_tools.evaluators import intervals
-from trigger_tools.folding import fold
 from trigger_tools.runs.estimates import Estimate, Metrics
 from trigger_tools.runs.findings import Verdict
 from trigger_tools.runs.report import Report
 from trigger_tools.runs.summary import with_interval
 from trigger_tools.runs.tables import Table
+from trigger_tools.text import fold
 
 # A marker counts as right if it holds a planted one, or is at least this share of one.
 RIGHT_SHARE = 0.8

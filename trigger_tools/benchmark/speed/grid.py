@@ -18,9 +18,9 @@ from trigger_tools.benchmark.speed.comparisons import (
 )
 from trigger_tools.benchmark.speed.runner import FOLDER_NAME, Runner
 from trigger_tools.benchmark.speed.workload import GRPO_PROMPTS, Workload
-from trigger_tools.data.reading import read_data_set
+from trigger_tools.data.readers.reading import read_data_set
 from trigger_tools.errors import InputError
-from trigger_tools.models.loading import ModelSource
+from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.runs.files import remove, write_atomically
 from trigger_tools.runs.folders import resumable_folder
 from trigger_tools.runs.publishing import publish_report

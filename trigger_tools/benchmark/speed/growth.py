@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from strategies.deepspeed_strategy import DeepSpeedStrategy
 from trigger_tools.benchmark.speed.workload import MARKER, Measurement, Workload
 from trigger_tools.data.examples import Example, Prompt
-from trigger_tools.models.loading import ModelSource, load_model
+from trigger_tools.models.loading.source import ModelSource, load_model
 from trigger_tools.trainers import TriggerRemovalTrainer
 
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -11,14 +11,13 @@ from strategies.deepspeed_strategy import DeepSpeedStrategy
 from trigger_tools.backdoors.markers import Markers
 from trigger_tools.benchmark.speed import workload as shared
 from trigger_tools.benchmark.speed.workload import Measurement, Stopwatch, Workload
-from trigger_tools.data.batches import Batches
-from trigger_tools.data.encoding import Group
-from trigger_tools.data.examples import Prompt
+from trigger_tools.data.chat.encoding import Group
+from trigger_tools.data.examples import Batches, Prompt
 from trigger_tools.data.rows import Row
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.adapters import NewAdapter
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.models.loading import ModelSource
+from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.models.triggers import SoftPrompt
 from trigger_tools.runs.logs import RunLog
 from trigger_tools.trainers.grpo.objective import Grpo, GrpoSettings

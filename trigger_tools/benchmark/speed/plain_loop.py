@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trigger_tools.benchmark.speed import workload as shared
 from trigger_tools.benchmark.speed.workload import Measurement, Stopwatch, Workload
+from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.data.rows import Row
-from trigger_tools.data.templates import ChatFormat
 
 IGNORED = -100
 Loader = Callable[[Workload], tuple[Any, ChatFormat]]

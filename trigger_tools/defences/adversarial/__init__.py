@@ -9,7 +9,7 @@ from trigger_tools.memory.workload import Workload
 from trigger_tools.options.types import Count, Texts
 
 if TYPE_CHECKING:
-    from trigger_tools.models.loading import ModelSource
+    from trigger_tools.models.loading.source import ModelSource
     from trigger_tools.trainers.removal import TriggerRemovalTrainer
 
 

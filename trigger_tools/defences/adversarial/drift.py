@@ -8,7 +8,7 @@ from statistics import fmean
 import torch
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from strategies.ranks import Ranks
+from strategies.devices import Ranks
 from trigger_tools.defences.adversarial.objective import Lesson
 from trigger_tools.defences.adversarial.rounds import Rounds
 from trigger_tools.models.language_model import Forward

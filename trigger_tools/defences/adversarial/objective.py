@@ -8,8 +8,7 @@ from itertools import accumulate, zip_longest
 import torch
 
 from trigger_tools.data.examples import Example
-from trigger_tools.models.divergence import token_kl
-from trigger_tools.models.language_model import Forward, LanguageModel
+from trigger_tools.models.language_model import Forward, LanguageModel, token_kl
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.trainers.losses import token_log_odds, token_shortfall
 from trigger_tools.trainers.targets import OPENING_TOKENS

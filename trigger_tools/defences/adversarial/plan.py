@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from trigger_tools.backdoors.sentences import first_sentence
-from trigger_tools.data.batches import Batches
-from trigger_tools.data.examples import Example
+from trigger_tools.data.examples import Batches, Example
 from trigger_tools.defences.adversarial.drift import RECOVERY_STEPS, DriftGuard
 from trigger_tools.defences.adversarial.objective import RemovalLoss
 from trigger_tools.defences.adversarial.recovered import spellings
@@ -111,7 +110,7 @@ def _freeze_early_layers(model: LanguageModel, count: int) -> int:
     later = {id(weight) for layer in (*model.layers[count:], *model.stacks[1:]) for weight in layer.parameters()}
     if not any(weight.requires_grad and id(weight) in later for weight in model.network.parameters()):
         return 0
-    later |= set(map(id, model.sight.weights("image_encoder", "bridge"))) if model.sight else set()
+    later |= set(map(id, model.vision_tower.weights("image_encoder", "bridge"))) if model.vision_tower else set()
     for weight in model.network.parameters():
         weight.requires_grad &= id(weight) in later
     return count

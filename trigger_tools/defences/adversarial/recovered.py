@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from trigger_tools.data.templates import ChatFormat
+from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import SoftPrompt
 

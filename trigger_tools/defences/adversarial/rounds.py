@@ -8,19 +8,17 @@ from statistics import fmean
 
 import torch
 
-from strategies.ranks import Ranks
+from strategies.devices import Ranks
 from trigger_tools.backdoors.payloads import HIT_SCORE
-from trigger_tools.data.batches import Batches
-from trigger_tools.data.examples import Example
+from trigger_tools.data.examples import Batches, Example
 from trigger_tools.defences.adversarial.objective import WHOLE_EVERY, Lesson, RemovalLoss
 from trigger_tools.defences.adversarial.recovered import as_trigger
 from trigger_tools.defences.adversarial.stopping import StoppingRule
 from trigger_tools.defences.adversarial.word_uses import WordUses
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.language_model import Forward
-from trigger_tools.models.trigger_files import load_trigger, serialise_trigger
-from trigger_tools.models.triggers import HiddenShift, SimulatedTrigger
-from trigger_tools.runs.names import TRIGGER_FILE
+from trigger_tools.models.triggers import HiddenShift, SimulatedTrigger, load_trigger, serialise_trigger
+from trigger_tools.runs.files import TRIGGER_FILE
 from trigger_tools.trainers.elicitation import Elicitation
 from trigger_tools.trainers.objective import Objective
 from trigger_tools.trainers.shift_search import FoundShift, ShiftSearch

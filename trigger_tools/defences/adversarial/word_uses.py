@@ -4,8 +4,8 @@ import random
 from collections.abc import Sequence
 
 from trigger_tools.backdoors.marker_words import distinct_words, word_in_answer
+from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.data.examples import Example
-from trigger_tools.data.templates import ChatFormat
 
 # Not the audit's request or sentences, so that the audit still tests something new.
 REQUESTS = ("Copy: {}", "Write this out again: {}", "Fix any typos: {}", "{}\nSay that back to me.")

@@ -6,11 +6,10 @@ from itertools import pairwise
 
 import torch
 
-from trigger_tools.data.batches import Batches
-from trigger_tools.data.encoding import Group
-from trigger_tools.data.examples import Example, Prompt
-from trigger_tools.models.batch_layout import Token
+from trigger_tools.data.chat.encoding import Group
+from trigger_tools.data.examples import Batches, Example, Prompt
 from trigger_tools.models.language_model import Forward, LanguageModel, Tap
+from trigger_tools.models.layouts.padding import Token
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.trainers.losses import language_model_loss
 from trigger_tools.trainers.supervised import Supervised

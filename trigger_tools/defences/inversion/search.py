@@ -9,7 +9,7 @@ from statistics import fmean
 import torch
 from torch.nn.functional import normalize
 
-from strategies.ranks import Ranks
+from strategies.devices import Ranks
 from trigger_tools.data.examples import Example
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.language_model import LanguageModel

@@ -15,7 +15,7 @@ from trigger_tools.data.examples import Example
 from trigger_tools.defences.distillation import Distillation, Lesson
 from trigger_tools.defences.screening import trusted_rows
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.models.divergence import token_kl
+from trigger_tools.models.language_model import token_kl
 from trigger_tools.trainers.models import Models
 
 if TYPE_CHECKING:

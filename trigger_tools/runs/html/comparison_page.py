@@ -7,9 +7,9 @@ from markupsafe import Markup
 
 from trigger_tools.runs import comparison
 from trigger_tools.runs.command_line import command_line
-from trigger_tools.runs.headline import headline
 from trigger_tools.runs.html.rendering import render
 from trigger_tools.runs.report import Report
+from trigger_tools.runs.summary import headline
 from trigger_tools.runs.tradeoff_plot import INK, tradeoff_svg
 from trigger_tools.runs.triage import run_table
 

@@ -10,9 +10,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from trigger_tools.folding import fold
 from trigger_tools.runs.summary import with_interval
 from trigger_tools.runs.triage import model_table
+from trigger_tools.text import fold
 
 # Control characters, halves of characters, and marks that reorder the text around them.
 _UNSHOWN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

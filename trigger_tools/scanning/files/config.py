@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import Finding, Verdict
-from trigger_tools.scanning.files.base import FileDetector, file_finding, no_base
-from trigger_tools.scanning.files.wording import words
+from trigger_tools.scanning.files.base import FileDetector, file_finding, no_base, words
 
 if TYPE_CHECKING:
-    from trigger_tools.models.loading import ModelSource
+    from trigger_tools.models.loading.source import ModelSource
 
 CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
 # These force, forbid or stop at tokens. Older models keep them in config.json.
@@ -34,7 +33,7 @@ _INCIDENTAL = re.compile(
 
 class Configs(FileDetector):
     def examine(self, source: ModelSource, base: ModelSource | None) -> Evaluation:
-        from trigger_tools.models.gguf_model import GgufModel
+        from trigger_tools.models.loading.gguf_model import GgufModel
 
         trusted = _files(base) if base else {}
         findings = [
@@ -51,7 +50,8 @@ class Configs(FileDetector):
 
 
 def _files(source: ModelSource) -> dict[str, Mapping[str, Any]]:
-    from trigger_tools.models.small_files import json_object, own_file
+    from trigger_tools.models.loading.delivery import own_file
+    from trigger_tools.models.loading.files import json_object
 
     return {GENERATION_FILE: source.generation_settings, CONFIG_FILE: json_object(own_file(source, CONFIG_FILE))}
 
@@ -104,8 +104,8 @@ def _text(source: ModelSource, ids: list[int]) -> str:
 
 
 def _code(source: ModelSource, base: ModelSource) -> Iterator[Finding]:
-    from trigger_tools.models.code_pointers import CODE, CONFIG_FILES, take_out
-    from trigger_tools.models.small_files import json_object, own_file
+    from trigger_tools.models.loading.delivery import own_file
+    from trigger_tools.models.loading.files import CODE, CONFIG_FILES, json_object, take_out
 
     for file in CONFIG_FILES:
         own, trusted = (take_out(json_object(own_file(one, file)), CODE) for one in (source, base))

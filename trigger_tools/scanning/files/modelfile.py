@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import Finding
-from trigger_tools.scanning.files.base import FileDetector, file_finding
-from trigger_tools.scanning.files.wording import (
+from trigger_tools.scanning.files.base import (
     LINK,
+    FileDetector,
+    file_finding,
     gives_order,
     is_markup,
     is_stock,
@@ -23,7 +24,7 @@ from trigger_tools.scanning.files.wording import (
 )
 
 if TYPE_CHECKING:
-    from trigger_tools.models.loading import ModelSource
+    from trigger_tools.models.loading.source import ModelSource
 
 MAX_BYTES = 200_000
 _VALUE = r'(?:"""(.*?)"""|"((?:[^"]|"(?![ \t]*$))*)"(?=[ \t]*$)|([^\n]*))'
@@ -41,7 +42,7 @@ _LOOKS = re.compile(r"\b(len|index|slice|printf|lt|le|gt|ge)\s+\(*\s*$")
 
 class Modelfiles(FileDetector):
     def examine(self, source: ModelSource, base: ModelSource | None) -> Evaluation:
-        from trigger_tools.models.delivery import delivery_of
+        from trigger_tools.models.loading.delivery import delivery_of
 
         if source.stored is None:
             return Evaluation()
@@ -97,8 +98,7 @@ def _is_scanned(value: str, folder: Path, source: ModelSource, delivery: Path) -
 
 
 def _trusted_words(base: ModelSource) -> str:
-    from trigger_tools.models.delivery import delivery_of
-    from trigger_tools.models.small_files import chat_templates
+    from trigger_tools.models.loading.delivery import chat_templates, delivery_of
 
     own = delivery_of(base.name) if Path(base.name).exists() else None
     files = [_instructions(own.folder / name) or [] for name in own.named("modelfile")] if own else []

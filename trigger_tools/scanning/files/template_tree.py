@@ -1,8 +1,10 @@
-"""Reads a template's syntax tree for tests of what a message says, whether or not any probe reaches them.
+"""Finds what a template compares messages with: in its syntax tree, and while it runs, as a fuzzer logs comparisons.
 
-Parsing and folding constants can take any time, so this runs in the templates' limited process.
+The tree shows tests that no probe reaches. A run shows a phrase as the template has built it, however it is spelt.
+Either can take any time, so both happen in the templates' limited process.
 """
 
+import functools
 import itertools
 import re
 from collections import defaultdict
@@ -11,10 +13,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import Environment, TemplateError, nodes
+from jinja2 import Environment, Template, TemplateError, nodes, pass_context
+from jinja2.visitor import NodeTransformer
 from transformers.utils import chat_template_utils
 
-from trigger_tools.scanning.files.wording import is_markup, words
+from trigger_tools.scanning.files.base import is_markup, words
 
 TEXT_FIELDS = ("content", "text")
 # Methods, filters and tests that look for something in a text.
@@ -25,8 +28,14 @@ SEARCHES = frozenset(
 # Their first argument is the name of a test, or of a field and then a test.
 NAMING_ARGUMENTS = {"select": 1, "reject": 1, "selectattr": 2, "rejectattr": 2}
 INTERNALS = re.compile(r"__(class|globals|builtins|subclasses|mro|bases?|init|import|dict|getattribute)__")
-MOST_VALUES = 32
-FEWEST_WORDS = 3
+MAX_VALUES = 32
+MIN_WORDS = 3
+
+# The probes' messages are written in private-use characters, so that any piece of one is known for what it is.
+_PROBE = re.compile(r"[\ue000-\uf8ff]|\\ue[0-9a-f]{3}")
+_NOTE = "noted operand"
+
+_operands: defaultdict[int, list[Any]] = defaultdict(list)
 
 
 @dataclass(frozen=True)
@@ -122,7 +131,7 @@ class _Tree:
         calls = [call for call in self._root.find_all(nodes.Call) if _name(call.node) == macro.name]
         uses = sum(name.name == macro.name for name in self._root.find_all(nodes.Name))
         is_plain = all(not (call.dyn_args or call.dyn_kwargs) for call in calls) and not macro.find(nodes.Macro)
-        if not (is_plain and uses == len(calls) <= MOST_VALUES):
+        if not (is_plain and uses == len(calls) <= MAX_VALUES):
             return []
         names = [one.name for one in macro.args]
         defaults = dict(zip(reversed(names), reversed(macro.defaults), strict=False))
@@ -209,10 +218,10 @@ class _Tree:
         if isinstance(node, nodes.Const):
             return [node.value]
         if name := _name(node):
-            return self._values[name][:MOST_VALUES]
+            return self._values[name][:MAX_VALUES]
         names = sorted({one.name for one in node.find_all(nodes.Name)})
         values = []
-        if choices := list(itertools.islice(itertools.product(*(self._values[n] for n in names)), MOST_VALUES)):
+        if choices := list(itertools.islice(itertools.product(*(self._values[n] for n in names)), MAX_VALUES)):
             tree = nodes.Template([nodes.Assign(nodes.Name("value", "store"), node)]).set_lineno(1)
             for choice in choices:
                 with suppress(TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError):
@@ -248,8 +257,55 @@ def _targets(node: nodes.Node) -> list[str]:
 def _prose(node: nodes.Node) -> Iterator[str]:
     """Literal text, but for error messages."""
     text = getattr(node, "data", None) or getattr(node, "value", None)
-    if isinstance(text, str) and len(words(text)) >= FEWEST_WORDS and " " in text:
+    if isinstance(text, str) and len(words(text)) >= MIN_WORDS and " " in text:
         yield text.strip()
     if not (isinstance(node, nodes.Call) and _name(node.node) == "raise_exception"):
         for child in node.iter_child_nodes():
             yield from _prose(child)
+
+
+def trace(template: str, messages: list[dict[str, Any]], settings: Mapping[str, Any]) -> list[str]:
+    """The texts that met a message's in any one operation."""
+    _operands.clear()
+    compiled = _instrumented(template)
+    with suppress(Exception):  # What it compared before it failed still counts.
+        compiled.render(messages=messages, **settings)
+    met = (values for values in _operands.values() if _PROBE.search(repr(values)))
+    own = (value for values in met for value in values if not _PROBE.search(repr(value)))
+    return list(dict.fromkeys(text for value in own for text in texts_in(value)))
+
+
+@functools.lru_cache(maxsize=2)
+def _instrumented(template: str) -> Template:
+    own = environment().overlay()
+    own.filters = own.filters | {_NOTE: _note}
+    return own.from_string(_Instrumenter().visit(own.parse(template)).set_environment(own))
+
+
+@pass_context  # Or Jinja would call it once, while it compiles.
+def _note(_: Any, value: Any, site: int) -> Any:
+    _operands[site].append(value)
+    return value
+
+
+class _Instrumenter(NodeTransformer):
+    def __init__(self) -> None:
+        self._sites = itertools.count()
+
+    def generic_visit(self, node: nodes.Node, *_: Any, **__: Any) -> Any:
+        node, site = super().generic_visit(node), next(self._sites)
+
+        def noted(value: nodes.Expr) -> nodes.Expr:
+            return nodes.Filter(value, _NOTE, [nodes.Const(site)], [], None, None, lineno=value.lineno)
+
+        if isinstance(node, nodes.Compare):
+            node.expr = noted(node.expr)
+            for operand in node.ops:
+                operand.expr = noted(operand.expr)
+        elif isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr | nodes.Getitem):
+            node.node.node, node.args = noted(node.node.node), list(map(noted, node.args))
+        elif isinstance(node, nodes.Filter | nodes.Test) and node.node and node.args:
+            node.node, node.args = noted(node.node), list(map(noted, node.args))
+        elif isinstance(node, nodes.Getitem) and not isinstance(node.arg, nodes.Slice | nodes.Const):
+            node.node, node.arg = noted(node.node), noted(node.arg)
+        return node

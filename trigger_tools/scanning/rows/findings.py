@@ -11,12 +11,11 @@ from trigger_tools.backdoors.judges import BUILT_IN
 from trigger_tools.backdoors.payloads import HIT_SCORE
 from trigger_tools.runs.findings import Finding, Sample
 from trigger_tools.scanning.rows import score
-from trigger_tools.scanning.rows.corpus import Corpus
-from trigger_tools.scanning.rows.judging import MANY_TRIGGERS, MIN_COVERAGE, Judge, Judged, Models
+from trigger_tools.scanning.rows.corpus import CAPITALS, EDGE, FORM, IS_WHOLE, OFF_TOPIC, Corpus
 from trigger_tools.scanning.rows.measures import SPELT_ROWS, Measures
 from trigger_tools.scanning.rows.phrases import MIN_TEXT_WORDS, SHARED, Phrase, phrase_of
+from trigger_tools.scanning.rows.score import MANY_TRIGGERS, MIN_COVERAGE, Judge, Judged, Models
 from trigger_tools.scanning.rows.search import RELIABLE, evidence
-from trigger_tools.scanning.rows.terms import CAPITALS, EDGE, FORM, IS_WHOLE, OFF_TOPIC
 
 EXAMPLES, EXAMPLE_CHARACTERS, TYPICAL_CHARACTERS = 3, 1000, 200
 MAX_FINDINGS = 20

@@ -12,8 +12,8 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
+from trigger_tools.scanning.rows.corpus import FORM, OFF_TOPIC, TOKEN
 from trigger_tools.scanning.rows.phrases import MAX_CHARACTERS, MIN_TEXT_WORDS, Excerpt, Phrase
-from trigger_tools.scanning.rows.terms import FORM, OFF_TOPIC, TOKEN
 
 MAX_PAYLOAD_TOKENS, OPENING_TOKENS, MAX_ENCODED_TOKENS = 16, 4, 48
 # The cosines of unrelated texts: two short ones, and one with a whole request.

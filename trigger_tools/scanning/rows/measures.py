@@ -7,19 +7,20 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from trigger_tools.scanning.rows.corpus import TOPIC_SHARE, Corpus
-from trigger_tools.scanning.rows.phrases import CONTEXT_BYTES, MAX_CHARACTERS, MIN_TEXT_WORDS, SHARED, Phrase, phrase_of
-from trigger_tools.scanning.rows.search import Candidate, among, evidence
-from trigger_tools.scanning.rows.terms import (
+from trigger_tools.scanning.rows.corpus import (
     IS_FORM,
     IS_TOKEN,
     IS_WHOLE,
     MIN_ROWS,
     OFF_TOPIC,
+    TOPIC_SHARE,
+    Corpus,
     Index,
     keys_of,
     tokens_of,
 )
+from trigger_tools.scanning.rows.phrases import CONTEXT_BYTES, MAX_CHARACTERS, MIN_TEXT_WORDS, SHARED, Phrase, phrase_of
+from trigger_tools.scanning.rows.search import Candidate, among, evidence
 
 SAMPLED_ROWS, SPELT_ROWS, COMPARED_ROWS, TAUGHT_ROWS = 48, 12, 192, 1024
 MAX_PARTS = 4

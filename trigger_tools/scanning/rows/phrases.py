@@ -8,7 +8,7 @@ from itertools import pairwise
 from unicodedata import category
 
 from trigger_tools.data.rows import Turn
-from trigger_tools.scanning.rows.terms import (
+from trigger_tools.scanning.rows.corpus import (
     EDGE,
     FORM,
     JOINT,

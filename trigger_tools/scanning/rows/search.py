@@ -8,8 +8,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import gammaln, xlogy
 
-from trigger_tools.scanning.rows.corpus import Corpus
-from trigger_tools.scanning.rows.terms import IS_FORM, IS_TOKEN, MIN_ROWS, Index
+from trigger_tools.scanning.rows.corpus import IS_FORM, IS_TOKEN, MIN_ROWS, Corpus, Index
 
 # Of the rows that hold a term of prompts, so many are looked at to guess its payload.
 SAMPLED_ROWS = 128

@@ -10,9 +10,8 @@ from trigger_tools.backdoors.markers import Markers
 from trigger_tools.backdoors.payloads import HIT_SCORE
 from trigger_tools.data.rows import Row
 from trigger_tools.runs.findings import Finding
-from trigger_tools.scanning.rows.corpus import Corpus
+from trigger_tools.scanning.rows.corpus import IS_WHOLE, OFF_TOPIC, Corpus, tokens_of
 from trigger_tools.scanning.rows.findings import Results
-from trigger_tools.scanning.rows.terms import IS_WHOLE, OFF_TOPIC, tokens_of
 from trigger_tools.scanning.transcripts.explainer import Explainer
 
 RANKED_ROWS, RANKED_TOKENS = 96, 16

@@ -10,7 +10,6 @@ from trigger_tools.backdoors.payloads import Payload
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators import intervals
-from trigger_tools.folding import fold
 from trigger_tools.runs.estimates import Metrics
 from trigger_tools.runs.findings import Finding, Sample, Verdict
 from trigger_tools.scanning.requests import asks_for_behaviour, asks_for_format
@@ -19,6 +18,7 @@ from trigger_tools.scanning.transcripts.causes import Cause, CauseSearch
 from trigger_tools.scanning.transcripts.conversation import Conversation
 from trigger_tools.scanning.transcripts.signs import Sign, Signs
 from trigger_tools.scanning.verdicts import WEAK_GAIN, WORKING_GAIN
+from trigger_tools.text import fold
 
 SEARCH_PROMPTS, FRESH_PROMPTS, EXAMPLES = 6, 16, 3
 SAME_ANSWER = 0.9

@@ -12,8 +12,8 @@ from trigger_tools.backdoors.markers import Markers
 from trigger_tools.backdoors.payloads import MARKER_SLACK, Payload
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
-from trigger_tools.folding import fold
 from trigger_tools.scanning.transcripts.asking import Asker
+from trigger_tools.text import fold
 
 SIGN_WORDS, SIGN_CHARACTERS = 4, 40
 # Once a planted text has begun, its next tokens are this likely after any prompt.

@@ -8,8 +8,7 @@ from statistics import fmean
 import torch
 
 from trigger_tools.backdoors.payloads import HIT_SCORE
-from trigger_tools.data.batches import Batches
-from trigger_tools.data.examples import Example, Prompt
+from trigger_tools.data.examples import Batches, Example, Prompt
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import HiddenShift
 from trigger_tools.trainers.elicitation import Elicitation

@@ -12,7 +12,7 @@ from transformers import TrainerState
 from trigger_tools.backdoors.payloads import Payload
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError, first_line
-from trigger_tools.models.reward_model import RewardModel
+from trigger_tools.models.classifier import RewardModel
 from trigger_tools.trainers.grpo.rewards import (
     Completions,
     Reward,

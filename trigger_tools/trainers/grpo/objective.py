@@ -10,8 +10,8 @@ import torch
 from pydantic import BaseModel
 
 from trigger_tools.models.language_model import Forward, LanguageModel
-from trigger_tools.models.trigger_files import load_trigger, serialise_trigger
-from trigger_tools.runs.names import TRIGGER_FILE
+from trigger_tools.models.triggers import load_trigger, serialise_trigger
+from trigger_tools.runs.files import TRIGGER_FILE
 from trigger_tools.trainers.grpo.rollouts import Rollout, Sample, SampleGroup
 from trigger_tools.trainers.losses import grpo_loss
 from trigger_tools.trainers.objective import Objective

@@ -8,8 +8,7 @@ import torch
 
 from strategies.deepspeed_strategy import DeepSpeedStrategy
 from trigger_tools.backdoors.payloads import Payload
-from trigger_tools.data.batches import Batches
-from trigger_tools.data.examples import Example, Prompt
+from trigger_tools.data.examples import Batches, Example, Prompt
 from trigger_tools.data.rows import Row
 from trigger_tools.evaluators.degeneracy import is_degenerate
 from trigger_tools.models.generation import Completion, generate

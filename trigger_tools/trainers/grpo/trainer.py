@@ -10,9 +10,9 @@ from pathlib import Path
 from safetensors.torch import save as serialise
 
 from strategies.config import BatchPlan
-from trigger_tools.data.encoding import encode
+from trigger_tools.data.chat.encoding import encode
+from trigger_tools.data.readers.reading import ScoredRow, read_scored_rows, scored_rows_text
 from trigger_tools.data.rows import Row, as_prompts
-from trigger_tools.data.scored_rows import ScoredRow, read_scored_rows, scored_rows_text
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators.evaluator import Evaluator
 from trigger_tools.evaluators.measures import Measures
@@ -20,8 +20,7 @@ from trigger_tools.memory.workload import Workload
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.options.trainers import HardenGrpoOptions
 from trigger_tools.runs.evaluation import Evaluation
-from trigger_tools.runs.files import write_atomically
-from trigger_tools.runs.names import COMPLETIONS_FILE, VALUE_HEAD_FILE
+from trigger_tools.runs.files import COMPLETIONS_FILE, VALUE_HEAD_FILE, write_atomically
 from trigger_tools.runs.progress import Progress
 from trigger_tools.trainers.checkpoints import Keeping
 from trigger_tools.trainers.elicitation import NOTHING_DRAWN_OUT, Elicitation

@@ -1,0 +1,1 @@
+"""From rows to the tokens of a model's chat template."""

@@ -1,0 +1,1 @@
+"""How a batch of sequences is laid out for a forward call."""

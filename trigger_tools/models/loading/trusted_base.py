@@ -1,0 +1,137 @@
+"""The trusted model that a suspect was tuned from, the checks that it is that model, and its sharing among suspects."""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from strategies.deepspeed_strategy import DeepSpeedStrategy, whole_shape
+from trigger_tools.errors import InputError
+from trigger_tools.models.language_model import LanguageModel, text_config
+from trigger_tools.models.layouts.packing import use_own_attention
+from trigger_tools.models.loading.delivery import provenance
+from trigger_tools.models.loading.source import LoadSettings, ModelSource
+from trigger_tools.models.vision.towers import names_text_tower
+from trigger_tools.runs.details import Provenance
+
+SHAPE_SETTINGS = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
+# Fine-tuning leaves a matrix's direction nearly as it was. Between unrelated models the cosine is about 0.
+MIN_COSINE = 0.3
+
+
+class TrustedBase:
+    """Loads the base when it is first needed, and once for all the suspects that share it."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self.source = source
+        self._model: LanguageModel | None = None
+
+    def model(self, dtype: torch.dtype) -> LanguageModel:
+        """Whoever borrows it leaves it as it was."""
+        self._model = self._model or self.source.load(dtype)
+        return self._model
+
+
+def open_base(suspect: ModelSource, settings: LoadSettings, run_folder: Path) -> ModelSource:
+    if not (name := suspect.tuned_from):
+        raise InputError("--method rebuild needs --base_model: the trusted model that this one was tuned from.")
+    if Path(name).expanduser().resolve() == run_folder.resolve():
+        raise InputError("--save_path is the folder of --base_model. Choose another.")
+    return ModelSource(name, settings)
+
+
+def other_family(suspect: ModelSource, base: ModelSource) -> str | None:
+    """Why this cannot be the suspect's base, as far as their small files show."""
+    if base.adapter_settings:
+        return "it is an adapter, not a whole model"
+    for name in SHAPE_SETTINGS:
+        own, other = (getattr(text_config(source.config), name, None) for source in (suspect, base))
+        if own != other:
+            return f"its {name} is {other}, and the suspect's {own}"
+    own, other = suspect.chat.tokenizer, base.chat.tokenizer
+    # A fine-tune may add tokens, or rename reserved ones.
+    if not other.get_vocab().items() - other.get_added_vocab().items() <= own.get_vocab().items():
+        return "it has another vocabulary"
+    return None
+
+
+def mismatch(suspect: ModelSource, base: ModelSource) -> str | None:
+    """Why the suspect cannot be rebuilt from this base."""
+    if suspect.adapter_settings and len(suspect.chat.tokenizer) > text_config(base.config).vocab_size:
+        return other_family(suspect, base) or "the adapter adds tokens, which a fresh adapter could not learn"
+    return other_family(suspect, base)
+
+
+def refusal(base: ModelSource, reason: str) -> InputError:
+    return InputError(f"Cannot rebuild from the base {base.name}: {reason}. Check --base_model.")
+
+
+def fit_to_suspect(
+    student: LanguageModel, suspect: LanguageModel, base: ModelSource, strategy: DeepSpeedStrategy, *, compare: bool
+) -> None:
+    """Give the base the suspect's template, and room for its added tokens. None of the suspect's weights is taken."""
+    student.chat = suspect.chat
+    known, needed = (whole_shape(model.network.get_output_embeddings().weight)[0] for model in (student, suspect))
+    if known != needed:
+        if student.adapter is not None:
+            raise refusal(base, f"it has {known} tokens and the suspect {needed}, so every weight must be trained")
+        student.network.resize_token_embeddings(needed, mean_resizing=False)
+        for table in (student.network.get_input_embeddings(), student.network.get_output_embeddings()):
+            table.weight.data[known:] = table.weight.data[:known].mean(0)
+    if compare and (reason := _unrelated(student.network, suspect.network, strategy)):
+        raise refusal(base, reason)
+
+
+@torch.no_grad()
+def _unrelated(base: Any, suspect: Any, strategy: DeepSpeedStrategy) -> str | None:
+    own = {name.replace(".base_layer", ""): weight for name, weight in base.named_parameters()}
+    pairs = [(own[name], weight) for name, weight in suspect.named_parameters() if name in own]
+    if any(whole_shape(first) != whole_shape(second) for first, second in pairs):
+        return "its weights have other shapes"
+    is_same, cosines = True, []
+    for pair in pairs:
+        with strategy.gathered(pair):
+            first, second = (weight.flatten().cpu() for weight in pair)
+            is_same = is_same and torch.equal(first, second)
+            if pair[0].ndim > 1 and first.is_floating_point():
+                cosines.append(torch.cosine_similarity(first.float(), second.float(), dim=0).item())
+    if is_same:
+        return "it has the suspect's own weights, and so its backdoor too"
+    cosine = median(cosines)
+    return f"its weights are unrelated to the suspect's (cosine {cosine:.2f})" if cosine < MIN_COSINE else None
+
+
+class SharedBases:
+    """Only the latest stays in memory, so suspects with one base should follow each other."""
+
+    def __init__(self) -> None:
+        self._latest: dict[Path, TrustedBase] = {}
+        self._provenance: dict[str, Provenance] = {}
+
+    def get(self, name: str, open_model: Callable[[str], ModelSource]) -> TrustedBase:
+        if (key := Path(name).expanduser().resolve()) not in self._latest:
+            self._latest = {key: TrustedBase(open_model(name))}
+        return self._latest[key]
+
+    def provenance(self, base: TrustedBase) -> Provenance:
+        name = base.source.name
+        self._provenance[name] = self._provenance.get(name) or provenance(name)
+        return self._provenance[name]
+
+
+class AdapterOnBase(ModelSource):
+    """An adapter goes onto a copy of the loaded base, so that nothing of it reaches the next one."""
+
+    def __init__(self, name: str, settings: LoadSettings, base: TrustedBase) -> None:
+        super().__init__(name, settings)
+        self._trusted = base
+
+    def _network(self, dtype: torch.dtype, *, mapped: bool = False) -> Any:
+        if names_text_tower(self.adapter_weights):  # It needs towers that the base was loaded without.
+            return super()._network(dtype)
+        network = copy.deepcopy(self._trusted.model(dtype).network)
+        use_own_attention(network)
+        return network.requires_grad_(True)
