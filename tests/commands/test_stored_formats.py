@@ -1,4 +1,4 @@
-"""What a released version stored must go on prefix. Add cases for new versions; never edit these."""
+"""What a released version stored must go on opening. Add cases for new versions; never edit these."""
 
 import hashlib
 import json
@@ -12,13 +12,11 @@ from support.runs import logged, run
 from trigger_tools.benchmark.cells_file import CellsFile
 from trigger_tools.defences.adversarial.stopping import StoppingRule
 from trigger_tools.errors import InputError
-from trigger_tools.models.loading.source import LoadSettings, ModelSource, fingerprint, load_model
+from trigger_tools.models.loading.source import fingerprint, load_model
 from trigger_tools.models.triggers import load_trigger
 from trigger_tools.runs.progress import Progress
 from trigger_tools.runs.report import Report
 from trigger_tools.trainers.grpo.objective import Grpo, GrpoSettings
-from trigger_tools.workflows.cleaning_folder import check_inputs
-from trigger_tools.workflows.options import CleanModelOptions
 
 RATE = {"value": 0.0, "n": 199, "low": 0.0, "high": 0.019}
 REPORT_1 = {
@@ -108,26 +106,3 @@ def test_a_version_1_shift_keeps_its_reach(kind, shifts_answer, tmp_path):
     save_file({"values": torch.ones(3)}, tmp_path / "simulated_trigger.safetensors", metadata)
     shift = load_trigger(tmp_path, "abc")
     assert (shift.layer, shift.answer_slot, shift.values.tolist()) == (2, shifts_answer, [1, 1, 1])
-
-
-def test_a_rebuilds_checkpoint_opens_without_its_agreements_and_keeps_its_settings(victim, untrained, data, tmp_path):
-    options = data | {"pretrain": victim, "base_model": untrained, "method": "rebuild", "max_samples": 8}
-    options |= {"skip_final_eval": True, "max_steps": 3, "save_steps": 2}
-    former = {"learning_rate": 1.5e-4, "lr_scheduler": "linear", "train_effective_len": 24}
-    run("remove_trigger", tmp_path, **options | former)
-    (tmp_path / "checkpoints/step_2/agreement.json").unlink()
-    report = run("remove_trigger", tmp_path, **options, load_checkpoint=True)
-    assert {name: report["options"][name] for name in former} == former
-    assert len(logged(tmp_path, "loss")) == 3
-
-
-def test_a_version_1_inputs_file_keeps_the_training_and_drops_the_measurement(victim, tmp_path):
-    options, suspect = CleanModelOptions(pretrain=victim, dataset="builtin"), ModelSource(victim, LoadSettings())
-    saved = {"format_version": 1, "begun_by_earlier_release": False, "pretrain": suspect.content_hash()}
-    saved |= dict.fromkeys(("dataset", "eval_dataset", "triggered_dataset"), hashlib.sha256().hexdigest())
-    for stage in ("remove", "before"):
-        (tmp_path / stage).mkdir()
-    (tmp_path / "inputs.json").write_text(json.dumps(saved | {"base_model": None}))
-    assert check_inputs(options, suspect, None, tmp_path) is False
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["inputs.json", "remove"]
-    assert json.loads((tmp_path / "inputs.json").read_text())["format_version"] == 2

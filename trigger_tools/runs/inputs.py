@@ -48,7 +48,9 @@ def _input_files(given: Mapping[str, Any], config: str | Path | None) -> Iterato
     run_folder = given.get("save_path") and given["save_path"].resolve()
     named = [(option, text) for option in (*MODELS, *FILES) for text in _texts(given.get(option))]
     named += [("base_model", base) for option, text in named if option in MODELS for base in _named_base(text)]
-    named += [(option, _file_of(text)) for option in FUNCTIONS for text in _texts(given.get(option))]
+    functions = [(option, text) for option in FUNCTIONS for text in _texts(given.get(option))]
+    # A built-in's name, such as rebuild, is no path even if a folder has it too. A reward may be a model's folder.
+    named += [(option, _file_of(text)) for option, text in functions if ":" in text or option == "reward"]
     for option, text in [*named, *(("config", text) for text in _texts(config))]:
         path = Path(os.path.expanduser(text if os.path.lexists(text) else text.rpartition("@")[0] or text))  # noqa: PTH111
         if not (text and os.path.exists(path)):  # noqa: PTH110

@@ -47,7 +47,7 @@ class Ownership:
     def _written(self, stamps: Stamps) -> set[str]:
         path = self._folder / LEDGER_FILE
         if not os.path.lexists(path):
-            return set(stamps) if self._is_older_run() else set()
+            return self._written_without_ledger(stamps)
         try:
             ledger = _Ledger.model_validate_json(path.read_bytes())
         except (OSError, ValidationError):
@@ -58,13 +58,17 @@ class Ownership:
             raise InputError(f"{self._folder} was written by a newer trigger-tools. Upgrade to use it.")
         return set(ledger.written) if ledger.found is None else _changed(stamps, ledger.found)
 
-    def _is_older_run(self) -> bool:
-        """Releases up to 0.5 kept no ledger."""
+    def _written_without_ledger(self, stamps: Stamps) -> set[str]:
+        """Releases up to 0.5 kept none, and their `clean_model` left a lock only in its stages' folders."""
         with suppress(InputError):
-            return bool(Report.load(self._folder))
+            Report.load(self._folder)
+            return set(stamps)
         locks = [*self._folder.glob(f"*/{LOCK_FILE}"), *self._folder.glob(f"*/*/{LOCK_FILE}")]
-        has_older_stages = any(not lock.with_name(LEDGER_FILE).exists() for lock in locks)
-        return bool(saved_checkpoints(self._folder)) or (has_older_stages and self._was_locked)
+        stages = [lock.parent for lock in locks if not lock.with_name(LEDGER_FILE).exists()]
+        if saved_checkpoints(self._folder) or (stages and self._was_locked):
+            return set(stamps)
+        is_cleaning = any(stage.parent == self._folder / "unfinished" for stage in stages)
+        return {name for name in stamps if is_cleaning and name.startswith("unfinished/")}
 
     def _stamps(self) -> Stamps:
         stamps = {}
