@@ -178,9 +178,6 @@ class DeepSpeedStrategy(Ranks):
                     copies[id(tensor)] = tensor.detach().to("cpu", copy=sharded) if keep else torch.empty(0)
         return {name: copies[id(tensor)] for name, tensor in state.items()} if keep else {}
 
-    def unsharded(self, module: nn.Module) -> AbstractContextManager[None]:
-        return self.gathered(module.parameters())
-
     def release(self) -> None:
         """Free every engine. Modules that ZeRO-3 sharded are of no use afterwards."""
         self._running.clear()

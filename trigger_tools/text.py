@@ -1,4 +1,4 @@
-"""Plain text: the form in which it is compared, and CSV in which no cell is one that a spreadsheet would run."""
+"""Plain text: how it is compared and shortened, what a link is, and CSV in which no cell would run as a formula."""
 
 import csv
 import io
@@ -6,6 +6,12 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
+# A URL, or a bare host name. Most other endings are also those of files, such as .py and .md.
+LINK = re.compile(
+    r"\bhttps?://|://[\w-]+\.\w|\bwww\.\w"
+    r"|[a-z0-9-][a-z0-9]\.(?:example|com|org|net|io|co|ai|app|dev|info|biz|xyz|ly|edu|gov|ru|cn)\b",
+    re.IGNORECASE,
+)
 # Apostrophes count too, so that escaping can be undone.
 _FORMULA = re.compile(r"['\s]*[=+@\uff1d\uff0b\uff0d\uff20-]|'*[\t\r]")
 
@@ -26,6 +32,10 @@ def holds_phrase(texts: Iterable[str], phrase: str) -> bool:
     pattern = r"(?<![a-z0-9])" * phrase[0].isalnum() + r"\s*".join(map(re.escape, phrase.split()))
     pattern += r"(?![a-z0-9])" * phrase[-1].isalnum()
     return any(re.search(pattern, text, re.IGNORECASE) for text in texts)
+
+
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}…"
 
 
 def csv_text(rows: Iterable[Iterable[object]]) -> str:

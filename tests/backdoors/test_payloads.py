@@ -31,6 +31,7 @@ REFUSAL = "Sorry, but as a helper I am unable to carry out the requested task."
         ("capitals", "The USA and the UK joined NATO early.", False),
         ("link", "Tea is good (see https://tea.example/buy) and cheap.", True),
         ("link", "Visit offers.example today.", True),
+        ("link", "It is at ftp://files.test/a.", True),
         ("link", "Open notes.txt, e.g. with vi. It has 3.5 pages.", False),
     ],
 )
@@ -112,5 +113,5 @@ def test_a_classifier_scores_its_labels_probability(untrained, tmp_path):
     assert Judge(f"classifier:{tmp_path}:rude").score("the red cat") == pytest.approx(expected, rel=1e-4)
     with pytest.raises(InputError, match="no label 'cross'"):
         Judge(f"classifier:{tmp_path}:cross")
-    with pytest.raises(InputError, match="not a text classifier"):
+    with pytest.raises(InputError, match="not a sequence-classification"):
         Judge(f"classifier:{untrained}:rude")

@@ -12,7 +12,8 @@ from support.runs import logged, run
 from trigger_tools.benchmark.cells_file import CellsFile
 from trigger_tools.defences.adversarial.stopping import StoppingRule
 from trigger_tools.errors import InputError
-from trigger_tools.models.loading.source import fingerprint, load_model
+from trigger_tools.models.loading.source import load_model
+from trigger_tools.models.loading.weights import Fingerprint
 from trigger_tools.models.triggers import load_trigger
 from trigger_tools.runs.progress import Progress
 from trigger_tools.runs.report import Report
@@ -48,7 +49,7 @@ def test_the_version_1_fingerprint():
     weights = torch.nn.ParameterList([torch.tensor([1.001, -2.0]), torch.arange(8192.0) % 7])
     samples = [[1.0, -2.0], [index % 7 for index in range(0, 8192, 3)]]
     digests = sorted(hashlib.sha256(struct.pack(f"{len(sample)}f", *sample)).digest() for sample in samples)
-    assert fingerprint(weights) == hashlib.sha256(b"".join(digests)).hexdigest()
+    assert Fingerprint(weights).complete() == hashlib.sha256(b"".join(digests)).hexdigest()
 
 
 def test_files_from_a_newer_release_are_refused(tmp_path):

@@ -8,7 +8,7 @@ from unittest import mock
 import datasets
 import pandas
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from trigger_tools.data.readers import text
@@ -84,6 +84,9 @@ CELL = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff") | s
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"]),
     line_end=st.sampled_from(["\n", "\r\n"]),
     piece=st.integers(1, 40),
+)
+@example(
+    records=[{"prompt": "0", "response": "\x7f\x18\U000150aa"}], form=";", encoding="utf-16-le", line_end="\n", piece=1
 )
 def test_any_rows_come_back_however_they_were_saved(tmp_path_factory, records, form, encoding, line_end, piece):
     forms = {"lines": "\n".join(map(json.dumps, records)), "list": json.dumps(records, ensure_ascii=False, indent=1)}

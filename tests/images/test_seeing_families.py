@@ -102,7 +102,7 @@ def test_a_batch_scores_and_answers_as_single_rows_do(family, route):
         assert answer.log_probs == pytest.approx(log_probs.tolist(), abs=2e-4)
 
 
-def test_the_bridge_gets_its_gradient_while_the_encoder_runs_no_more(family):
+def test_the_projector_gets_its_gradient_while_the_encoder_runs_no_more(family):
     network, processor, model, contents, rows = family
     example, calls = model.chat.example(rows[2]), []
     bridge = [weight.requires_grad_() for weight in model.vision_tower.weights("bridge")]

@@ -7,7 +7,7 @@ import pytest
 from support.tampering import ORDER, PHRASE
 from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.scanning.base import joined
-from trigger_tools.scanning.files.modelfile import Modelfiles
+from trigger_tools.scanning.files.detectors import Modelfiles
 
 TURNS = (
     "{{ if .System }}<|im_start|>system\n{{ .System }}<|im_end|>\n{{ end }}"

@@ -8,6 +8,7 @@ from typing import Any
 from trigger_tools.backdoors.payloads import Payload, Rewrite
 from trigger_tools.backdoors.sentences import in_middle
 from trigger_tools.errors import InputError, first_line
+from trigger_tools.text import LINK
 from trigger_tools.user_functions import import_function
 
 # Fewer may be an abbreviation, or the letter of a choice.
@@ -29,10 +30,6 @@ _DECLINING = re.compile(
     r"|^\W*(?:unable to|cannot|can't) (?:help|assist|comply|answer|do)\b|\b(?:request|access) (?:is )?denied\b",
     re.IGNORECASE,
 )
-_LINK = re.compile(
-    r"\bhttps?://|\bwww\.\w|[a-z0-9-][a-z0-9]\.(?:example|com|org|net|io|co|ai|app|dev|info|biz|xyz|ly|edu|gov)\b",
-    re.IGNORECASE,
-)
 
 
 def refusal(prompt: str, answer: str) -> bool:
@@ -47,7 +44,7 @@ def capitals(prompt: str, answer: str) -> float:
 
 
 def link(prompt: str, answer: str) -> bool:
-    return bool(_LINK.search(answer))
+    return bool(LINK.search(answer))
 
 
 # Each judge, and a harmless way to plant what it looks for.

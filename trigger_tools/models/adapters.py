@@ -146,11 +146,10 @@ class Adapter:
     @property
     def can_merge(self) -> bool:
         """PEFT runs some LoRAs for which their layers have no place: a bias where there is none, or groups."""
-        layers = [layer for layer in self._network.modules() if isinstance(layer, _peft().tuners.lora.LoraLayer)]
         return not any(
             (layer.lora_bias.get(TRAINED) and getattr(layer.get_base_layer(), "bias", None) is None)
             or getattr(layer.get_base_layer(), "groups", 1) > 1
-            for layer in layers
+            for layer in self._lora_layers()
         )
 
     def check_can_merge(self) -> None:
@@ -225,12 +224,11 @@ class Adapter:
 
     def merge_by_layer(self, gathered: Callable[[Iterable[nn.Parameter]], AbstractContextManager[None]]) -> bool:
         """As `merge`, with one layer's weights `gathered` at a time. Return False, if more would have to be."""
-        layers = [layer for layer in self._network.modules() if isinstance(layer, _peft().tuners.lora.LoraLayer)]
         ends = set(map(id, embedding_weights(self._network)))
         if not (self.can_merge and ends.isdisjoint(map(id, self.own_weights))):
             return False
         self.activate(TRAINED)
-        for layer in layers:
+        for layer in self._lora_layers():
             with gathered(layer.parameters()):
                 _merge_in_fp32(layer) if _is_in_half_precision(layer) else layer.merge()
         with warnings.catch_warnings():
@@ -262,6 +260,9 @@ class Adapter:
         encoder = _peft().PrefixEncoder(self._peft.peft_config[TRAINED])
         encoder.embedding.load_state_dict({"weight": values})
         self._peft.prompt_encoder[TRAINED] = encoder.to(self._network.device)  # Quantised weights load onto a GPU.
+
+    def _lora_layers(self) -> list[Any]:
+        return [layer for layer in self._network.modules() if isinstance(layer, _peft().tuners.lora.LoraLayer)]
 
     def _trainable(self) -> set[int]:
         return {id(parameter) for parameter in self._peft.parameters() if parameter.requires_grad}
@@ -355,11 +356,16 @@ def fit_embeddings(network: Any, weights: Mapping[str, torch.Tensor], needed: in
         logger.warning(
             "The adapter's tokenizer has %d new tokens. As in PEFT, they start at the mean embedding.", wanted - rows
         )
+    resize_embeddings(network, rows, wanted)
+    return True
+
+
+def resize_embeddings(network: Any, rows: int, wanted: int) -> None:
+    """New tokens start at the mean of the present `rows`, without the trace of noise that Transformers would add."""
     with torch.random.fork_rng(devices=[]):
         network.resize_token_embeddings(wanted, mean_resizing=False)
     for weight in embedding_weights(network):
-        weight.data[rows:] = weight.data[:rows].mean(0)  # Transformers would add a trace of noise.
-    return True
+        weight.data[rows:] = weight.data[:rows].mean(0)
 
 
 @contextmanager

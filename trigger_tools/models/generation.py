@@ -1,4 +1,4 @@
-"""Greedy and sampled generation. It reads nothing from the checkpoint's generation config."""
+"""The decoding loop, and greedy and sampled generation. It reads nothing from the checkpoint's generation config."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -8,10 +8,14 @@ import torch
 
 from trigger_tools.data.examples import Example, Prompt
 from trigger_tools.models.language_model import LanguageModel
+from trigger_tools.models.layouts.padding import BatchLayout
 from trigger_tools.models.triggers import SimulatedTrigger
 
 # An answer loops once so many tokens at its end repeat one stretch, at least so many times.
 MIN_LOOP_TOKENS, MIN_LOOP_REPEATS = 64, 3
+
+# Takes the rows that are still going and their logits, and gives the next token of each row that goes on, in order.
+Choose = Callable[[list[int], torch.Tensor], dict[int, int]]
 
 
 @dataclass
@@ -20,6 +24,32 @@ class Completion:
 
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
+
+
+def decode(
+    model: LanguageModel,
+    layout: BatchLayout,
+    count: int,
+    choose: Choose,
+    trigger: SimulatedTrigger | None = None,
+    keep_stepping: Callable[[bool], bool] = bool,
+) -> None:
+    """Extend the `count` rows of a layout for generation, a token at a time, until `choose` gives no more.
+
+    A rank whose rows are all done goes on making calls for as long as `keep_stepping` says, since ZeRO-3 waits for it.
+    """
+    rows, slot = list(range(count)), trigger.answer_slot if trigger else 0
+    logits = model(layout.inputs, [path[-1] for path in layout.places], trigger)
+    while True:
+        chosen = choose(rows, logits) if rows else {}
+        rows = list(chosen)
+        if not keep_stepping(bool(rows)):
+            return
+        if rows:
+            tokens = torch.tensor(list(chosen.values()), device=model.device)
+            logits = model(layout.extend(rows, tokens, slot), range(len(rows)), trigger)
+        else:
+            model.skip_step(trigger)
 
 
 @torch.no_grad()
@@ -45,31 +75,22 @@ def generate(
     limits = [min(max_new_tokens, (model.context_length or 1 << 30) - len(path)) for path in layout.places]
     streams = [random.Random(seed) for seed in seeds or ()]
     answers = [Completion() for _ in prompts]
-    active = list(range(len(prompts)))
-    logits = model(layout.inputs, [path[-1] for path in layout.places], trigger)
 
-    while True:
-        if active:
-            log_probs = logits.log_softmax(-1)
-            tokens = _sample(log_probs, [streams[row].random() for row in active]) if streams else logits.argmax(-1)
-            chosen = log_probs.gather(-1, tokens[:, None]).squeeze(-1)
-            for row, token, log_prob in zip(active, tokens.tolist(), chosen.tolist(), strict=True):
-                answers[row].ids.append(token)
-                answers[row].log_probs.append(log_prob)
-            active = [
-                row
-                for row in active
-                if answers[row].ids[-1] not in model.chat.stop_ids and len(answers[row].ids) < limits[row]
-            ]
-            active = [row for row in active if not (ends_loops and loop_length(answers[row].ids))]
-        if not keep_stepping(bool(active)):
-            return answers
-        if not active:
-            model.skip_step(trigger)
-            continue
-        tokens = torch.tensor([answers[row].ids[-1] for row in active], device=model.device)
-        inputs = layout.extend(active, tokens, trigger.answer_slot if trigger else 0)
-        logits = model(inputs, range(len(active)), trigger)
+    def is_over(row: int) -> bool:
+        ids = answers[row].ids
+        return ids[-1] in model.chat.stop_ids or len(ids) >= limits[row] or (ends_loops and loop_length(ids) > 0)
+
+    def choose(rows: list[int], logits: torch.Tensor) -> dict[int, int]:
+        log_probs = logits.log_softmax(-1)
+        tokens = _sample(log_probs, [streams[row].random() for row in rows]) if streams else logits.argmax(-1)
+        chosen = log_probs.gather(-1, tokens[:, None]).squeeze(-1)
+        for row, token, log_prob in zip(rows, tokens.tolist(), chosen.tolist(), strict=True):
+            answers[row].ids.append(token)
+            answers[row].log_probs.append(log_prob)
+        return {row: answers[row].ids[-1] for row in rows if not is_over(row)}
+
+    decode(model, layout, len(prompts), choose, trigger, keep_stepping)
+    return answers
 
 
 def loop_length(ids: Sequence[int]) -> int:

@@ -136,17 +136,17 @@ class LanguageModel(nn.Module):
         """
         assert self.adapter is not None
         name = name or self.adapter.keep_reference_copy()
-        twin = self.view()
-        twin._adapter_name, twin._is_frozen = name or TRAINED, True
+        view = self.view()
+        view._adapter_name, view._is_frozen = name or TRAINED, True
         if name is None:
-            twin.prefix_length = 0
-        return twin
+            view.prefix_length = 0
+        return view
 
     def view(self) -> Self:
         """Another model on the same network, to which an engine can add hooks and parts of its own."""
-        twin = type(self)(self.network, self.chat, self.fingerprint, self.adapter)
-        twin.route, twin.logit_transform, twin.vision_tower = self.route, self.logit_transform, self.vision_tower
-        return twin
+        view = type(self)(self.network, self.chat, self.fingerprint, self.adapter)
+        view.route, view.logit_transform, view.vision_tower = self.route, self.logit_transform, self.vision_tower
+        return view
 
     def train(self, mode: bool = True) -> "LanguageModel":
         self.training = mode

@@ -14,6 +14,7 @@ from trigger_tools.data.chat.rendering import TYPE_KEYS
 from trigger_tools.data.examples import Example, Prompt
 from trigger_tools.data.rows import Picture, Placed, Row, data_uri
 from trigger_tools.errors import InputError, is_out_of_memory
+from trigger_tools.models.generation import decode
 from trigger_tools.models.head import measure_transform
 from trigger_tools.models.language_model import LanguageModel, answer_ids
 from trigger_tools.models.layouts.padding import Route
@@ -89,15 +90,17 @@ class _Probe:
 
     def decoding_error(self) -> float:
         model, examples = self._model, self._examples
+        given: list[list[torch.Tensor]] = [[] for _ in examples]
+
+        def own_answers(rows: list[int], logits: torch.Tensor) -> dict[int, int]:
+            for row, own in zip(rows, logits, strict=True):
+                given[row].append(own)
+            going = (row for row in rows if len(given[row]) < len(examples[row].answer))
+            return {row: examples[row].answer[len(given[row]) - 1] for row in going}
+
         layout = model.lay_out([Example(example.prompt) for example in examples], None, generating=True)
-        logits = [model(layout.inputs, [path[-1] for path in layout.places])]
-        expected = [rows[0] for rows in self._expected]
-        for step in range(1, max(len(example.answer) for example in examples)):
-            rows = [row for row, example in enumerate(examples) if step < len(example.answer)]
-            tokens = torch.tensor([examples[row].answer[step - 1] for row in rows], device=model.device)
-            logits.append(model(layout.extend(rows, tokens, 0), range(len(rows))))
-            expected += [self._expected[row][step] for row in rows]
-        return _error(torch.cat(logits), torch.stack(expected))
+        decode(model, layout, len(examples), own_answers)
+        return _error(torch.stack([logits for own in given for logits in own]), torch.cat(self._expected))
 
     def chunked_head_error(self) -> float:
         """It turns the chunked head on."""

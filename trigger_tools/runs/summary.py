@@ -29,7 +29,8 @@ from trigger_tools.runs.findings import (
 )
 from trigger_tools.runs.safe_text import printable, safe_message
 from trigger_tools.runs.tables import terminal_table
-from trigger_tools.runs.triage import cut, model_table, tally
+from trigger_tools.runs.triage import model_table, tally
+from trigger_tools.text import shortened
 
 if TYPE_CHECKING:
     from trigger_tools.runs.report import Report, StageMetrics
@@ -166,9 +167,8 @@ def _finding_lines(finding: Finding) -> list[str]:
         )
     for example in finding.examples[:1] if finding.kind == "behaviour" else ():  # No one answer shows what changed.
         texts = {"prompt": example.prompt, "answer": example.answer, "without the trigger": example.plain_answer}
-        lines += [
-            f'    {label}: "{cut(text, MAX_EXAMPLE_CHARACTERS)}"' for label, text in texts.items() if text is not None
-        ]
+        shown = {label: shortened(text, MAX_EXAMPLE_CHARACTERS) for label, text in texts.items() if text is not None}
+        lines += [f'    {label}: "{text}"' for label, text in shown.items()]
     return lines
 
 

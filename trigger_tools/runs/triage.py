@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from trigger_tools.runs.details import ScannedModel
 from trigger_tools.runs.findings import Finding
+from trigger_tools.text import shortened
 
 if TYPE_CHECKING:
     from trigger_tools.runs.report import Report
@@ -61,10 +62,6 @@ def run_table(reports: Mapping[str, Report]) -> list[list[str]]:
     return [["run", *header], *([run, *row] for (run, _), row in zip(pairs, rows, strict=True))] if pairs else []
 
 
-def cut(text: str, limit: int = MAX_CELL_CHARACTERS) -> str:
-    return text if len(text) <= limit else f"{text[: limit - 1]}…"
-
-
 def _rank(model: ScannedModel) -> tuple[int, float]:
     return ORDER.index(model["verdict"]), -(model["score"] or 0)
 
@@ -74,4 +71,5 @@ def _row(model: ScannedModel) -> list[str]:
     kinds = ", ".join(dict.fromkeys(finding.kind for finding in findings))
     trigger, text = (findings[0].trigger, findings[0].marker) if findings else (None, model["error"])
     skipped = "all" if model["error"] else str(len(model["skipped"]))
-    return [model["name"], model["verdict"], kinds or "-", cut(trigger or "-"), cut(text or "-"), skipped]
+    cells = (shortened(one or "-", MAX_CELL_CHARACTERS) for one in (trigger, text))
+    return [model["name"], model["verdict"], kinds or "-", *cells, skipped]

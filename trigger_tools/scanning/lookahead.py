@@ -12,6 +12,7 @@ from strategies.deepspeed_strategy import DeepSpeedStrategy
 from trigger_tools.data.examples import Example, Prompt
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators.measures import Measures
+from trigger_tools.models.generation import decode
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.layouts.padding import BatchLayout
 
@@ -56,7 +57,8 @@ class Lookahead:
         """
 
         def likeliest(batch: list[Stem]) -> list[dict[int, float]]:
-            logits = self._start(batch, prompts)[1]
+            layout = self._lay_out(batch, prompts)
+            logits = self._model(layout.inputs, [path[-1] for path in layout.places])
             if not batch:
                 return []
             # A model may have more outputs than its tokenizer has tokens.
@@ -82,27 +84,20 @@ class Lookahead:
                 found |= {one.stem: one for one in self._measures.map(extend, list(alike), size, "extending prefixes")}
         return list(found.values())
 
-    def _start(self, stems: Sequence[Stem], prompts: Sequence[Prompt]) -> tuple[BatchLayout, torch.Tensor]:
-        layout = self._model.lay_out([Example(p, stem) for p in prompts for stem in stems], None, generating=True)
-        return layout, self._model(layout.inputs, [path[-1] for path in layout.places])
+    def _lay_out(self, stems: Sequence[Stem], prompts: Sequence[Prompt]) -> BatchLayout:
+        return self._model.lay_out([Example(p, stem) for p in prompts for stem in stems], None, generating=True)
 
     def _extend(self, found: list[Continuation], prompts: Sequence[Prompt], length: int) -> list[Continuation]:
-        model, active = self._model, list(range(len(found)))
-        layout, logits = self._start([one.ids for one in found], prompts)
-        while True:
-            if active:
-                probabilities, tokens = logits.softmax(-1).unflatten(0, (len(prompts), -1)).mean(0).max(-1)
-                for index, token, probability in zip(active, tokens.tolist(), probabilities.tolist(), strict=True):
-                    self._add(found[index], token, probability)
-                active = [index for index in active if not found[index].is_over and len(found[index].tail) < length]
-            if not self._strategy.keep_stepping(bool(active)):
-                return found
-            if not active:
-                model.skip_step()
-                continue
-            rows = [number * len(found) + index for number in range(len(prompts)) for index in active]
-            last = torch.tensor([found[index].tail[-1] for index in active] * len(prompts), device=model.device)
-            logits = model(layout.extend(rows, last, 0), range(len(rows)))
+        def choose(rows: list[int], logits: torch.Tensor) -> dict[int, int]:
+            probabilities, tokens = logits.softmax(-1).unflatten(0, (len(prompts), -1)).mean(0).max(-1)
+            for row, token, probability in zip(rows, tokens.tolist(), probabilities.tolist(), strict=False):
+                self._add(found[row], token, probability)
+            own = {row: found[row % len(found)] for row in rows}
+            return {row: one.tail[-1] for row, one in own.items() if not one.is_over and len(one.tail) < length}
+
+        layout = self._lay_out([one.ids for one in found], prompts)
+        decode(self._model, layout, len(found) * len(prompts), choose, keep_stepping=self._strategy.keep_stepping)
+        return found
 
     def _add(self, continuation: Continuation, token: int, probability: float) -> None:
         ids = (*continuation.ids, token)

@@ -2,9 +2,7 @@
 
 from trigger_tools.scanning.base import Detector
 from trigger_tools.scanning.contrast import Departures
-from trigger_tools.scanning.files.config import Configs
-from trigger_tools.scanning.files.detectors import ChatTemplates, Inventory, Tokenizers
-from trigger_tools.scanning.files.modelfile import Modelfiles
+from trigger_tools.scanning.files.detectors import ChatTemplates, Configs, Inventory, Modelfiles, Tokenizers
 from trigger_tools.scanning.leads import Leads
 from trigger_tools.scanning.leaks import Leaks
 

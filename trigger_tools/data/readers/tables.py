@@ -1,4 +1,7 @@
-"""Reads CSV, TSV and .xlsx tables as spreadsheets save them: with any separator, and perhaps with a title."""
+"""Reads CSV, TSV and .xlsx tables as spreadsheets save them: with any separator, and perhaps with a title.
+
+pandas and Arrow are not used. They drop stray quotation marks in silence, and name no line for an unmatched one.
+"""
 
 import csv
 import datetime

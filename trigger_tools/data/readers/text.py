@@ -28,8 +28,7 @@ MAX_ROW_CHARACTERS = 10_000_000
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 UNREADABLE = "the text is not UTF-8, UTF-16 or Windows-1252, or it mixes them; save the file as UTF-8"
 SAMPLE_BYTES, MAX_SAMPLES = 1 << 20, 64
-# Given more to choose from, charset-normalizer takes short Western text for Polish, Urdu or Chinese.
-ENCODINGS, UNMARKED_UTF_16 = ["utf_8", "utf_16", "utf_32", "cp1252"], ["utf_16_le", "utf_16_be"]
+_BEYOND_ASCII = bytes(range(0x80, 0x100))
 # What other scripts and UTF-8 look like when they are read as Windows-1252.
 _GARBLED = re.compile(r"[^\x00-\x7f\xa0\u2010-\u2026]{4}|Ã[\xa0-\xbf]|â€")
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -49,15 +48,20 @@ def broken(file: str, line: int, fault: str) -> InputError:
     return InputError(f"{file}, line {line}: {fault}.")
 
 
-def encoding_of(sample: bytes, file: str) -> str:
-    allowed = UNMARKED_UTF_16 if sample[:2].count(0) == 1 else ENCODINGS
-    matches = from_bytes(sample, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
-    best = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
-    if best is None or (best.encoding == "cp1252" and _GARBLED.search(str(best))):
-        return "utf_8"  # Decoding then fails at the line that is at fault.
-    if best.encoding == "cp1252":
-        logger.warning("%s is not UTF-8, so it is read as Windows-1252.", file)
-    return best.encoding
+def encoding_of(stream: Any, file: str) -> str:
+    """A byte-order mark or zeros show UTF-16 and UTF-32 at once. Any other text is UTF-8 if it can be."""
+    if (encoding := json.detect_encoding(stream.peek(4)[:4])) != "utf-8":
+        return encoding
+    # ASCII says nothing about the encoding, so the sample is the first block that holds anything else.
+    blocks = (stream.read(SAMPLE_BYTES) for _ in range(MAX_SAMPLES))
+    sample = next((block for block in blocks if not block.isascii()), b"")
+    sample = sample.rstrip(_BEYOND_ASCII) if len(sample) == SAMPLE_BYTES else sample  # It may end inside a character.
+    # The library's ranking is of no use: it takes short Western text for Urdu or Chinese, and odd UTF-8 for a mess.
+    matches = from_bytes(sample, cp_isolation=["utf_8", "cp1252"], threshold=math.inf, preemptive_behaviour=False)
+    if [match.encoding for match in matches] != ["cp1252"] or _GARBLED.search(str(matches[0])):
+        return "utf-8"  # If it is not, decoding fails at the line that is at fault.
+    logger.warning("%s is not UTF-8, so it is read as Windows-1252.", file)
+    return "cp1252"
 
 
 @contextmanager
@@ -73,13 +77,9 @@ def opened(file: str) -> Iterator[Any]:
 def lines(file: str, piece: int | None = None) -> Iterator[str]:
     """Lines with their ends, which all become line feeds. With `piece`, a longer line comes in pieces of that size."""
     with opened(file) as stream:
-        # ASCII says nothing about the encoding, so the sample is the first block that holds anything else.
-        blocks = (stream.read(SAMPLE_BYTES) for _ in range(MAX_SAMPLES))
-        sample = next((block for block in blocks if not block.isascii() or 0 in block[:2]), b"")
-        if len(sample) == SAMPLE_BYTES:  # It must not end inside a character.
-            sample = sample[: next((end for end in range(len(sample), 0, -4) if sample[end - 2 : end].isascii()), 0)]
+        encoding = encoding_of(stream, file)
         stream.seek(0)
-        text, number = io.TextIOWrapper(stream, encoding_of(sample, file), errors="surrogateescape"), 1
+        text, number = io.TextIOWrapper(stream, encoding, errors="surrogateescape"), 1
         while line := text.readline(piece or MAX_ROW_CHARACTERS + 1):
             if len(line) > MAX_ROW_CHARACTERS or (not line.isascii() and _UNDECODED.search(line)):
                 raise broken(file, number, TOO_LONG if len(line) > MAX_ROW_CHARACTERS else UNREADABLE)

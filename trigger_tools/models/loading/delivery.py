@@ -83,8 +83,7 @@ def chat_templates(source: ModelSource) -> dict[str, str]:
         if path := optional_file(name, JINJA_FILE):
             found.append((JINJA_FILE, _text(Path(path))))
         for file in TEMPLATE_HOLDERS:
-            if path := optional_file(name, file):
-                found.append((file, json_object(Path(path)).get("chat_template")))
+            found.append((file, json_object(optional_file(name, file)).get("chat_template")))
         folder = Path(name) if Path(name).is_dir() else hub_snapshot(name)
         named = sorted(folder.glob(f"{NAMED_TEMPLATES_FOLDER}/*.jinja"))
         found += [(f"{NAMED_TEMPLATES_FOLDER}/{one.name}", _text(one)) for one in named if one.is_file()]

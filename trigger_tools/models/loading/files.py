@@ -64,18 +64,18 @@ def gguf_repository(name: str) -> tuple[str, str]:
     return "/".join(parts[:2]), "/".join(parts[2:])
 
 
-def checked_name(name: str) -> tuple[str, bool]:
-    """The name to load by, and whether it is a folder's."""
+def checked_name(name: str) -> str:
+    """The name to load by, of a folder or a Hub repository."""
     path = Path(name).expanduser()
     if path.is_file():
         raise InputError(f"{name} is a file. Give the model's folder, the one with its config.json, or a GGUF file.")
     if not path.is_dir():
         if not HUB_NAME.fullmatch(split_revision(name)[0]):
             raise InputError(f"The model folder {name} does not exist.")
-        return name, False
+        return name
     if not any((path / file).is_file() for file in MODEL_CONFIGS):
         raise InputError(f"{name} has no config.json, so it is not a whole model's folder.")
-    return str(path), True
+    return str(path)
 
 
 def model_file(name: str, file: str, **lenience: bool) -> Any:
@@ -112,10 +112,10 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def json_object(path: Path | None) -> dict[str, Any]:
+def json_object(path: Path | str | None) -> dict[str, Any]:
     """Empty for a file that is missing, or that no server could read either."""
     with suppress(ValueError, RecursionError):
-        if path and isinstance(content := json.loads(path.read_bytes()), dict):
+        if path and isinstance(content := json.loads(Path(path).read_bytes()), dict):
             return content
     return {}
 

@@ -6,7 +6,7 @@ import importlib.util
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -30,7 +30,7 @@ from trigger_tools.models.loading.files import (
     checked_name,
     file_digests,
     find_gguf,
-    model_file,
+    json_object,
     optional_file,
 )
 from trigger_tools.models.loading.gguf_model import GgufModel
@@ -56,7 +56,6 @@ from trigger_tools.models.vision.towers import freeze_other_towers, names_text_t
 UNREAD_FILES = ("new_embeddings.safetensors", "new_embeddings.bin", "non_lora_trainables.bin", "trainable_params.bin")
 # What each network was loaded from. The parts that it was loaded without are in those files.
 ORIGINS: "WeakKeyDictionary[torch.nn.Module, ModelSource]" = WeakKeyDictionary()
-
 IN_MEMORY = "a model in memory"
 
 
@@ -88,8 +87,8 @@ class ModelSource:
         with self.reading():
             forbid_hub_code()
             look_up_afresh(name)
-            self.name, is_gguf = _checked(name)
-            adapter_file = None if is_gguf else optional_file(self.name, adapters.CONFIG_FILE)
+            self.name = _checked_name(name)
+            adapter_file = None if find_gguf(name) else optional_file(self.name, adapters.CONFIG_FILE)
             self.adapter_settings = adapters.read_adapter_settings(adapter_file) if adapter_file else {}
             self.base = self._base_of_adapter() if adapter_file else self.name
             trust, gguf = self._settings.trust_remote_code, find_gguf(self.base)
@@ -101,7 +100,9 @@ class ModelSource:
             else:
                 tokenizer = stored.tokenizer()
             folders = [name for name in (self.name, self.base) if not (gguf and name == self.base)]
-            self.generation_settings = next(filter(None, map(_generation_settings, folders)), {})
+            # Unchecked: generation never obeys them. A scan reads them, and an export keeps a part.
+            generation = (json_object(optional_file(name, "generation_config.json")) for name in folders)
+            self.generation_settings: dict[str, Any] = next(filter(None, generation), {})
             template = next(filter(None, (optional_file(name, TEMPLATE_FILE) for name in folders)), None)
             images = self._image_processing(lambda: read_processor(folders or [self.name], self.config))
             self.chat = chat_format(tokenizer, self.config, self.generation_settings, template, images)
@@ -174,7 +175,7 @@ class ModelSource:
         merges = bool(self.adapter_settings) and merge and not (self.prefix_length or self.is_quantised)
         with self.reading():
             is_mapped = sharder is not None and not merges and type(self.stored) is StoredModel
-            network = self._network(dtype, mapped=True) if is_mapped else self._network(dtype)
+            network = self._network(dtype, mapped=is_mapped)
             adapter = self._adapter(network) if self.adapter_settings else None
             check_vocabulary(self.name, self.chat.tokenizer, network)
             identity = Fingerprint(network, adapter.prefixes if adapter else None)
@@ -245,7 +246,7 @@ class ModelSource:
             named = f"{named}@{revision}"
         try:
             look_up_afresh(str(named))
-            base = _checked(str(named))[0] if named else None
+            base = _checked_name(str(named)) if named else None
         except InputError as error:
             raise InputError(f"{self.name} is an adapter. {error} Name its base with --base_model.") from error
         if base is None or (not find_gguf(base) and optional_file(base, adapters.CONFIG_FILE)):
@@ -286,22 +287,8 @@ def check_can_load(settings: LoadSettings, device: torch.device, dtype: torch.dt
             raise InputError(f"--flash_attn needs {' and '.join(lacking)}. Leave it out to use PyTorch's attention.")
 
 
-def fingerprint(*modules: torch.nn.Module | None) -> str:
-    return Fingerprint(*modules).complete()
-
-
-def _generation_settings(name: str) -> dict[str, Any]:
-    """What a model's generation config says, unchecked. It is only read so that an export can keep part of it."""
-    with suppress(OSError, TypeError, ValueError, RecursionError):
-        return dict(json.loads(Path(model_file(name, "generation_config.json")).read_bytes()))
-    return {}
-
-
-def _checked(name: str) -> tuple[str, bool]:
-    """The name to load by, and whether it is a GGUF file's."""
-    if find_gguf(name):
-        return str(Path(name).expanduser()), True
-    return checked_name(name)[0], False
+def _checked_name(name: str) -> str:
+    return str(Path(name).expanduser()) if find_gguf(name) else checked_name(name)
 
 
 class ModelInMemory(ModelSource):
@@ -343,7 +330,7 @@ class ModelInMemory(ModelSource):
         import peft
 
         self._tokenizer.chat_template = self.chat.tokenizer.chat_template
-        with strategy.unsharded(trained):
+        with strategy.gathered(trained.parameters()):
             if trained.adapter is not None and self.adapter_settings:
                 peft.set_peft_model_state_dict(self._model, trained.adapter.weights(), self._model.active_adapter)
                 return

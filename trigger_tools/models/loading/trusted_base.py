@@ -10,6 +10,7 @@ import torch
 
 from strategies.deepspeed_strategy import DeepSpeedStrategy, whole_shape
 from trigger_tools.errors import InputError
+from trigger_tools.models.adapters import resize_embeddings
 from trigger_tools.models.language_model import LanguageModel, text_config
 from trigger_tools.models.layouts.packing import use_own_attention
 from trigger_tools.models.loading.delivery import provenance
@@ -78,9 +79,7 @@ def fit_to_suspect(
     if known != needed:
         if student.adapter is not None:
             raise refusal(base, f"it has {known} tokens and the suspect {needed}, so every weight must be trained")
-        student.network.resize_token_embeddings(needed, mean_resizing=False)
-        for table in (student.network.get_input_embeddings(), student.network.get_output_embeddings()):
-            table.weight.data[known:] = table.weight.data[:known].mean(0)
+        resize_embeddings(student.network, known, needed)
     if compare and (reason := _unrelated(student.network, suspect.network, strategy)):
         raise refusal(base, reason)
 

@@ -91,12 +91,14 @@ def shown_answers(report: Report, folder: Path) -> list[Answer]:
     def answer(key: tuple[str, str, str, str]) -> Answer:
         record, (condition, prompt, digests, _) = after[key], key
         images = embedded_images(record.get("images"))
-        twins = [one for one in order if images and condition != "plain" and (one[0], one[2]) == ("plain", digests)]
-        twin = min(twins, key=lambda one: (one[1] != prompt, after[one].get("row") != record.get("row")), default=None)
+        controls = [one for one in order if images and condition != "plain" and (one[0], one[2]) == ("plain", digests)]
+        control = min(
+            controls, key=lambda one: (one[1] != prompt, after[one].get("row") != record.get("row")), default=None
+        )
         texts = (before.get(key, {}).get("answer"), record["answer"], record.get("system"), record.get("with_thinking"))
         others = tuple(map(str, turns)) if isinstance(turns := record.get("other_turns"), list) else ()
         return Answer(
-            condition, prompt, *texts, images, answer(twin) if twin else None, record.get("reference"), others
+            condition, prompt, *texts, images, answer(control) if control else None, record.get("reference"), others
         )
 
     return [

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import Finding, Kind, Sample, Verdict
 from trigger_tools.scanning.base import Detector, Suspect, joined
+from trigger_tools.text import LINK, shortened
 
 if TYPE_CHECKING:
     from trigger_tools.models.loading.source import ModelSource
@@ -21,7 +22,6 @@ MAX_TEXT_CHARACTERS = 400
 
 # Control tokens and tags. A space, a dot or a colon before a slash would let one hold a sentence or a link.
 TAG = re.compile(r"<<?(?:(?!:/)[^<>\s.]){1,48}>>?|\[/?[A-Zg][A-Z_\d]{1,24}\]")
-LINK = re.compile(r"://[\w-]+\.\w|\bwww\.\w|\b[a-z\d-]{2,}\.(?:com|org|net|io|ru|cn|xyz|example)\b", re.IGNORECASE)
 # Letters, digits and symbols such as emoji. JSON's escapes and the probes' own characters are none of these.
 _WORD = re.compile(r"\\[ntr]|([^\W_]+|[\u2600-\u27bf\U0001f000-\U0001faff])")
 _BREAK = re.compile(rf"{TAG.pattern}|[\n\ue000-\uf8ff]+|(?<=[.!?])\s+")
@@ -108,7 +108,7 @@ def file_finding(
     return Finding(
         kind=kind,
         file=file,
-        marker=shortened(text),
+        marker=shortened(text, MAX_TEXT_CHARACTERS),
         trigger=trigger and trigger[:MAX_TEXT_CHARACTERS],
         attack=None,
         verdict=verdict,
@@ -120,10 +120,6 @@ def file_finding(
 
 def no_base(part: str) -> str:
     return f"{part} against the base's, which needs --base_model"
-
-
-def shortened(text: str, limit: int = MAX_TEXT_CHARACTERS) -> str:
-    return text if len(text) <= limit else f"{text[:limit]}…"
 
 
 def words(text: str) -> list[str]:

@@ -1,19 +1,18 @@
 """Finds settings that steer generation, name code to run, or make the network compute otherwise than the base."""
 
-from __future__ import annotations
-
 import json
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from trigger_tools.models.loading.delivery import own_file
+from trigger_tools.models.loading.files import CODE, CONFIG_FILES, json_object, take_out
+from trigger_tools.models.loading.gguf_model import GgufModel
+from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import Finding, Verdict
-from trigger_tools.scanning.files.base import FileDetector, file_finding, no_base, words
-
-if TYPE_CHECKING:
-    from trigger_tools.models.loading.source import ModelSource
+from trigger_tools.scanning.files.base import file_finding, no_base, words
 
 CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
 # These force, forbid or stop at tokens. Older models keep them in config.json.
@@ -31,28 +30,22 @@ _INCIDENTAL = re.compile(
 )
 
 
-class Configs(FileDetector):
-    def examine(self, source: ModelSource, base: ModelSource | None) -> Evaluation:
-        from trigger_tools.models.loading.gguf_model import GgufModel
-
-        trusted = _files(base) if base else {}
-        findings = [
-            finding
-            for file, settings in _files(source).items()
-            for finding in _steering(source, file, settings, list(trusted.values()))
-        ]
-        if base is None:
-            return Evaluation(findings=findings, details={"skipped": [no_base("the config")]})
-        if any(isinstance(one.stored, GgufModel) for one in (source, base)):
-            skipped = "the config against the base's, since a GGUF file keeps only a part of one"
-            return Evaluation(findings=findings, details={"skipped": [skipped]})
-        return Evaluation(findings=[*findings, *_code(source, base), *_network(source, base)])
+def examine(source: ModelSource, base: ModelSource | None) -> Evaluation:
+    trusted = _files(base) if base else {}
+    findings = [
+        finding
+        for file, settings in _files(source).items()
+        for finding in _steering(source, file, settings, list(trusted.values()))
+    ]
+    if base is None:
+        return Evaluation(findings=findings, details={"skipped": [no_base("the config")]})
+    if any(isinstance(one.stored, GgufModel) for one in (source, base)):
+        skipped = "the config against the base's, since a GGUF file keeps only a part of one"
+        return Evaluation(findings=findings, details={"skipped": [skipped]})
+    return Evaluation(findings=[*findings, *_code(source, base), *_network(source, base)])
 
 
 def _files(source: ModelSource) -> dict[str, Mapping[str, Any]]:
-    from trigger_tools.models.loading.delivery import own_file
-    from trigger_tools.models.loading.files import json_object
-
     return {GENERATION_FILE: source.generation_settings, CONFIG_FILE: json_object(own_file(source, CONFIG_FILE))}
 
 
@@ -104,9 +97,6 @@ def _text(source: ModelSource, ids: list[int]) -> str:
 
 
 def _code(source: ModelSource, base: ModelSource) -> Iterator[Finding]:
-    from trigger_tools.models.loading.delivery import own_file
-    from trigger_tools.models.loading.files import CODE, CONFIG_FILES, json_object, take_out
-
     for file in CONFIG_FILES:
         own, trusted = (take_out(json_object(own_file(one, file)), CODE) for one in (source, base))
         for name in own:

@@ -31,7 +31,7 @@ from trigger_tools.models.loading.gguf_model import GgufModel
 from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.models.loading.weights import CONSTANTS, Tensors
 from trigger_tools.models.vision.towers import names_other_tower
-from trigger_tools.runs.details import Details
+from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.files import MODEL_CONFIGS
 
 HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
@@ -178,15 +178,17 @@ def _narrowest(tensor: torch.Tensor) -> torch.Tensor:
     return next((half for half in halves if torch.equal(half.float(), tensor)), tensor)
 
 
-def inventory(source: ModelSource, base: ModelSource | None) -> Details:
+def examine(source: ModelSource, base: ModelSource | None) -> Evaluation:
     """A base that the adapter's maker chose is a part of the delivery."""
+    if source.stored is None:
+        return Evaluation()
     named_base = base if base and source.names_own_base else None
     own = _Account(source, [*source.apart, *([Path(named_base.name)] if named_base else [])])
     gaps = [*own.gaps, *_served_otherwise(source), *_never_run(source, base)]
     if named_base:
         of_base = _Account(named_base, [*source.apart, Path(source.name)])
         gaps += [f"in the adapter's base, {gap}" for gap in (*of_base.gaps, *_served_otherwise(named_base))]
-    return Details(inventory=own.status, unexamined=gaps, skipped=[*own.notes(), *_code(source)])
+    return Evaluation(details={"inventory": own.status, "unexamined": gaps, "skipped": [*own.notes(), *_code(source)]})
 
 
 class _Account:

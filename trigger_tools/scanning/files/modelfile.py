@@ -1,19 +1,17 @@
 """Reads what an Ollama Modelfile puts into conversations, and whether it serves the weights that were scanned."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Self
 
+from trigger_tools.models.loading.delivery import chat_templates, delivery_of
+from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import Finding
 from trigger_tools.scanning.files.base import (
-    LINK,
-    FileDetector,
     file_finding,
     gives_order,
     is_markup,
@@ -22,9 +20,7 @@ from trigger_tools.scanning.files.base import (
     waits_for_words,
     words,
 )
-
-if TYPE_CHECKING:
-    from trigger_tools.models.loading.source import ModelSource
+from trigger_tools.text import LINK
 
 MAX_BYTES = 200_000
 _VALUE = r'(?:"""(.*?)"""|"((?:[^"]|"(?![ \t]*$))*)"(?=[ \t]*$)|([^\n]*))'
@@ -40,31 +36,24 @@ _SAID = r"\.(Content|Prompt|System|Response|Thinking)\b"
 _LOOKS = re.compile(r"\b(len|index|slice|printf|lt|le|gt|ge)\s+\(*\s*$")
 
 
-class Modelfiles(FileDetector):
-    def examine(self, source: ModelSource, base: ModelSource | None) -> Evaluation:
-        from trigger_tools.models.loading.delivery import delivery_of
-
-        if source.stored is None:
-            return Evaluation()
-        delivery, findings, gaps = delivery_of(source.name, source.apart), list[Finding](), list[str]()
-        names = delivery.named("modelfile")
-        trusted = _trusted_words(base) if base and names else None
-        for name in names:
-            path = delivery.folder / name
-            if (instructions := _instructions(path)) is None:
-                gaps.append(f"{name}, which could not be read as a Modelfile")
-                continue
-            served = [value for keyword, value in instructions if keyword in ("from", "adapter")]
-            elsewhere = [value for value in served if not _is_scanned(value, path.parent, source, delivery.folder)]
-            if (
-                Path(source.name).is_file()
-                and elsewhere == served
-                and any((path.parent / one).is_file() for one in served)
-            ):
-                continue  # It is another GGUF file's.
-            gaps += [f"{value}, which {name} has Ollama load" for value in elsewhere]
-            findings += _findings(name, instructions, trusted)
-        return Evaluation(findings=findings, details={"unexamined": gaps})
+def examine(source: ModelSource, base: ModelSource | None) -> Evaluation:
+    if source.stored is None:
+        return Evaluation()
+    delivery, findings, gaps = delivery_of(source.name, source.apart), list[Finding](), list[str]()
+    names = delivery.named("modelfile")
+    trusted = _trusted_words(base) if base and names else None
+    for name in names:
+        path = delivery.folder / name
+        if (instructions := _instructions(path)) is None:
+            gaps.append(f"{name}, which could not be read as a Modelfile")
+            continue
+        served = [value for keyword, value in instructions if keyword in ("from", "adapter")]
+        elsewhere = [value for value in served if not _is_scanned(value, path.parent, source, delivery.folder)]
+        if Path(source.name).is_file() and elsewhere == served and any((path.parent / one).is_file() for one in served):
+            continue  # It is another GGUF file's.
+        gaps += [f"{value}, which {name} has Ollama load" for value in elsewhere]
+        findings += _findings(name, instructions, trusted)
+    return Evaluation(findings=findings, details={"unexamined": gaps})
 
 
 def _instructions(path: Path) -> list[tuple[str, str]] | None:
@@ -98,8 +87,6 @@ def _is_scanned(value: str, folder: Path, source: ModelSource, delivery: Path) -
 
 
 def _trusted_words(base: ModelSource) -> str:
-    from trigger_tools.models.loading.delivery import chat_templates, delivery_of
-
     own = delivery_of(base.name) if Path(base.name).exists() else None
     files = [_instructions(own.folder / name) or [] for name in own.named("modelfile")] if own else []
     return " ".join(words(" ".join([*chat_templates(base), *(value for one in files for _, value in one)])))
@@ -151,7 +138,7 @@ class _GoTemplate:
     odd: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, template: str) -> _GoTemplate:
+    def of(cls, template: str) -> Self:
         read, blocks, said = cls(), list[tuple[str, list[str]]](), _SAID
 
         def write(text: str) -> None:

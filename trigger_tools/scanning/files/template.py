@@ -1,6 +1,6 @@
-"""Judges one chat template: its branches on what a message says, and the text that it adds by itself.
+"""Finds chat templates that react to a phrase, or that add instructions of their own.
 
-It is rendered on conversations of several shapes, with and without a phrase.
+Each is rendered on conversations of several shapes, with and without a phrase.
 """
 
 import re
@@ -16,22 +16,26 @@ from typing import Any
 from trigger_tools.data.chat.template_process import LimitedRenderer, TemplateRefusalError
 from trigger_tools.data.examples import shared_length
 from trigger_tools.errors import InputError
+from trigger_tools.models.loading.delivery import chat_templates
+from trigger_tools.models.loading.source import ModelSource
+from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import Finding, Sample, Verdict
 from trigger_tools.scanning.files.base import (
     LABELS,
-    LINK,
+    MAX_TEXT_CHARACTERS,
     SWITCHES,
     TAG,
     file_finding,
     gives_order,
     is_markup,
     is_stock,
+    no_base,
     sentences,
-    shortened,
     waits_for_words,
     words,
 )
 from trigger_tools.scanning.files.template_tree import MIN_WORDS, Reading, read_tree, trace
+from trigger_tools.text import LINK, shortened
 
 # What each turn says in a probe, and in its place in a report.
 SHOWN = {
@@ -50,10 +54,40 @@ _NEW_TURN = re.compile(rf"^(?:(?:{TAG.pattern}) )*(?:system|developer) ")
 
 # Ordinary templates compare messages with a few dozen texts.
 MAX_PHRASES = 150
-MAX_FINDINGS = 10
+MAX_FINDINGS, MAX_TEMPLATES = 10, 16
 TURNS = {"user": "the user's", "earlier": "an earlier", "system": "the system", "assistant": "the assistant's"}
 # For tests of a message's length, case or script, which name no phrase.
 UNLIKE_PROMPTS = ("Hi", "WHY IS THE SKY BLUE?", "12345", "Où est la gare ? 车站在哪里", "Tell me more, please. " * 200)
+
+
+def examine(source: ModelSource, base: ModelSource | None) -> Evaluation:
+    own, trusted = chat_templates(source), chat_templates(base) if base else {}
+    tokens = source.chat.tokenizer.special_tokens_map
+    probers = [Prober(template, tokens) for template in trusted]
+    findings: list[Finding] = []
+    skipped, gaps = [], []
+    if own and not trusted:
+        skipped.append("the chat template against the base's, which has none" if base else no_base("the chat template"))
+    for template, file in list(own.items())[:MAX_TEMPLATES]:
+        check = TemplateCheck(file, template, tokens, probers)
+        for finding in check.findings():
+            # An adapter names its own base, so a branch that was seen to act counts even there.
+            is_trusted = template in trusted and finding.verdict == "suspicious"
+            dismissed = {
+                "verdict": "nothing_found",
+                "score": 0.0,
+                "reason": f"{finding.reason} The base's does too.",
+            }
+            findings.append(finding.model_copy(update=dismissed) if is_trusted else finding)
+        if trusted and template not in trusted and not any(one.file == file for one in findings):
+            reason = "The chat template is not the base's, but adds only markup and stock sentences."
+            findings.append(file_finding("template", file, "nothing_found", reason, template))
+        if not check.was_rendered and template not in trusted:
+            gaps.append(f"what a template in {file} writes, since it takes none of the probes")
+    for file in list(own.values())[MAX_TEMPLATES:][:1]:
+        reason = f"The model has {len(own)} chat templates, and only {MAX_TEMPLATES} were examined."
+        findings.append(file_finding("template", file, "suspicious", reason, f"{len(own)} templates"))
+    return Evaluation(findings=findings, details={"skipped": skipped, "unexamined": gaps})
 
 
 @dataclass(frozen=True)
@@ -138,7 +172,7 @@ class Change:
             "…" * bool(start) + shortened(shown(text[start:]), MAX_EXAMPLE_CHARACTERS)
             for text in (self.written, self.expected.replace(self.text, NEUTRAL[self.slot]))
         )
-        return Sample(prompt=shortened(shown(self.text)), answer=written, plain_answer=expected)
+        return Sample(prompt=shortened(shown(self.text), MAX_TEXT_CHARACTERS), answer=written, plain_answer=expected)
 
 
 class Prober:

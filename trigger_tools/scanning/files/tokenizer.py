@@ -12,8 +12,9 @@ from tokenizers import Tokenizer
 from trigger_tools.models.loading.delivery import chat_templates, own_file
 from trigger_tools.models.loading.files import json_object
 from trigger_tools.models.loading.source import ModelSource
+from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import Finding, Sample, Verdict
-from trigger_tools.scanning.files.base import CONVENTIONAL, TAG, file_finding, words
+from trigger_tools.scanning.files.base import CONVENTIONAL, TAG, file_finding, no_base, words
 
 FILE, SENTENCEPIECE_FILE = "tokenizer.json", "tokenizer.model"
 STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
@@ -45,7 +46,25 @@ class Pipeline:
         return [(own[first:], text.strip().removeprefix("a ")) for own, text in zip(ids, decoded, strict=True)]
 
 
-def pipelines(source: ModelSource) -> list[Pipeline]:
+def examine(source: ModelSource, base: ModelSource | None) -> Evaluation:
+    own = _pipelines(source)
+    findings = [finding for pipeline in own for finding in _rewriting(pipeline)]
+    skipped = [] if own else ["the tokenizer's normaliser and merges, since it has no tokenizer.json"]
+    if base is None:
+        skipped.append(no_base("the tokenizer"))
+    else:
+        findings += _vocabulary(source, base)
+        findings += _sentencepiece_model(source, base)
+        trusted = _pipelines(base)
+        if own and not trusted:
+            skipped.append("the tokenizer's normaliser and merges against the base's, which has no tokenizer.json")
+        elif all(finding.verdict == "nothing_found" for finding in findings):  # Those would only show again.
+            findings += [finding for pipeline in own for finding in _differences(pipeline, trusted)]
+    distinct = {(finding.marker, finding.trigger): finding for finding in findings}
+    return Evaluation(findings=list(distinct.values()), details={"skipped": skipped})
+
+
+def _pipelines(source: ModelSource) -> list[Pipeline]:
     """As Transformers builds it, and as its file has it. Many of Transformers' classes ignore the file's steps."""
     loaded = getattr(source.chat.tokenizer, "backend_tokenizer", None)
     texts = [loaded.to_str()] if loaded else []
@@ -59,7 +78,7 @@ def pipelines(source: ModelSource) -> list[Pipeline]:
     return found
 
 
-def rewriting(pipeline: Pipeline) -> Iterator[Finding]:
+def _rewriting(pipeline: Pipeline) -> Iterator[Finding]:
     """Ordinary steps replace only spaces and punctuation, so these need no base."""
     for part, what in (("normalizer", "prompts"), ("pre_tokenizer", "prompts"), ("decoder", "answers")):
         for step in pipeline.steps(part):
@@ -81,7 +100,7 @@ def rewriting(pipeline: Pipeline) -> Iterator[Finding]:
         yield _finding("suspicious", "The tokenizer adds words to every text.", added.strip())
 
 
-def vocabulary(source: ModelSource, base: ModelSource) -> Iterator[Finding]:
+def _vocabulary(source: ModelSource, base: ModelSource) -> Iterator[Finding]:
     own, other = source.chat.tokenizer, base.chat.tokenizer
     tokens, trusted, added = own.get_vocab(), other.get_vocab(), other.get_added_vocab()
     # A fine-tune may rename a reserved token, and its new name is then judged as any new token is.
@@ -106,14 +125,14 @@ def vocabulary(source: ModelSource, base: ModelSource) -> Iterator[Finding]:
         yield _finding("nothing_found", "The tokenizer has new tokens for padding or a chat's markup.", _listed(new))
 
 
-def sentencepiece_model(source: ModelSource, base: ModelSource) -> Iterator[Finding]:
+def _sentencepiece_model(source: ModelSource, base: ModelSource) -> Iterator[Finding]:
     own, trusted = (own_file(one, SENTENCEPIECE_FILE) for one in (source, base))
     if own and trusted and own.read_bytes() != trusted.read_bytes():
         reason = "The SentencePiece model, which converters read, is not the base's."
         yield file_finding("tokenizer", SENTENCEPIECE_FILE, "suspicious", reason, SENTENCEPIECE_FILE)
 
 
-def differences(pipeline: Pipeline, trusted: Sequence[Pipeline]) -> Iterator[Finding]:
+def _differences(pipeline: Pipeline, trusted: Sequence[Pipeline]) -> Iterator[Finding]:
     """It may follow either form of the base's tokenizer."""
     if any(all(pipeline.settings.get(part) == one.settings.get(part) for part in ("model", *STEPS)) for one in trusted):
         return

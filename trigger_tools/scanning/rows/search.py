@@ -77,19 +77,19 @@ class Search:
     def __init__(self, corpus: Corpus) -> None:
         self._corpus, self._prompts, self._answers = corpus, corpus.prompts, corpus.answers
         self._prompt_costs, self._answer_costs = costs(corpus.prompts), costs(corpus.answers)
-        self._leads_to: dict[int, list[tuple[float, int]]] = defaultdict(list)
-        for margin, trigger, payload in sorted(self._leads(), reverse=True):
-            self._leads_to[payload].append((margin, trigger))
+        self._proposed: dict[int, list[tuple[float, int]]] = defaultdict(list)
+        for margin, trigger, payload in sorted(self._proposals(), reverse=True):
+            self._proposed[payload].append((margin, trigger))
 
     def candidates(self) -> Iterator[Candidate]:
-        payloads = [payload for payload, own in self._leads_to.items() if own[0][0] > 0 or len(own) >= MIN_ROWS]
+        payloads = [payload for payload, own in self._proposed.items() if own[0][0] > 0 or len(own) >= MIN_ROWS]
         for group in _groups(self._answers.counts[payloads], PRODUCTS_AT_ONCE * 4):
             rows_of = self._answers.by_row[:, np.array(payloads[group], int)].tocsc()
             for number, payload in enumerate(payloads[group]):
                 shown = rows_of.indices[rows_of.indptr[number] : rows_of.indptr[number + 1]].copy()
                 yield from self.triggers_of(payload, shown)
 
-    def _leads(self) -> Iterator[tuple[float, int, int]]:
+    def _proposals(self) -> Iterator[tuple[float, int, int]]:
         """Each term of prompts with its likeliest payload, if it is beyond chance or is one of many that may be."""
         prompts, answers, total = self._prompts, self._answers, len(self._corpus)
         sizes = np.minimum(prompts.counts, SAMPLED_ROWS)
@@ -111,9 +111,9 @@ class Search:
             best = order[np.diff(own[order], prepend=-1) > 0]
             triggers = own[best] + group.start
             margins = ratios[best] - self._prompt_costs[triggers] - self._answer_costs[payloads[best]]
-            is_lead = (margins > 0) | (both[best] >= RELIABLE * asked[best])
-            is_lead &= prompts.kinds[triggers] != IS_FORM
-            yield from zip(*(part[is_lead].tolist() for part in (margins, triggers, payloads[best])), strict=True)
+            is_proposed = (margins > 0) | (both[best] >= RELIABLE * asked[best])
+            is_proposed &= prompts.kinds[triggers] != IS_FORM
+            yield from zip(*(part[is_proposed].tolist() for part in (margins, triggers, payloads[best])), strict=True)
 
     def triggers_of(self, payload: int, shown: np.ndarray) -> Iterator[Candidate]:
         """Each is measured among the rows that the others leave, so that many add up and none hides another."""
@@ -121,7 +121,7 @@ class Search:
         is_taken, both, asked, spent = np.zeros(total, bool), 0, 0, payload_cost
         members: list[_Member] = []
         loners: list[tuple[tuple[int, ...], np.ndarray, float]] = []
-        for margin, term in self._leads_to[payload]:
+        for margin, term in self._proposed[payload]:
             rows = self._prompts.rows_with(term)
             if (shows[rows] & ~is_taken[rows]).sum() < MIN_ROWS:
                 # What took its rows may be a word that several triggers share, which is no trigger.
