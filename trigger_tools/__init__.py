@@ -3,12 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from trigger_tools.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from trigger_tools.api import clean, evaluate, explain, scan, scan_dataset
     from trigger_tools.errors import InputError
     from trigger_tools.runs.report import Report
 
-__version__ = "0.5.0"
 __all__ = ["InputError", "Report", "clean", "evaluate", "explain", "scan", "scan_dataset"]
 
 

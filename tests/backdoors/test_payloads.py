@@ -7,7 +7,7 @@ from trigger_tools.backdoors.judges import BUILT_IN, Judge, named_rewrite
 from trigger_tools.backdoors.markers import Markers
 from trigger_tools.errors import InputError
 from trigger_tools.options.shared import PayloadOptions
-from trigger_tools.options.validation import validated
+from trigger_tools.options.types import validated
 
 REFUSAL = "Sorry, but as a helper I am unable to carry out the requested task."
 

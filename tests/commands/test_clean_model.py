@@ -9,7 +9,7 @@ from support.runs import flags, read_jsonl, read_report, run, weights
 from support.tiny import MARKER, TRIGGER, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.commands.options import EvaluateModelOptions
-from trigger_tools.workflows import cleaning
+from trigger_tools.workflows.clean import cleaning
 
 IDLE = {"marker": MARKER, "max_steps": 1, "learning_rate": 0, "method": "sft"}
 

@@ -10,12 +10,11 @@ from safetensors.torch import save_file
 
 from support.runs import logged, run
 from trigger_tools.benchmark.cells_file import CellsFile
-from trigger_tools.defences.adversarial.stopping import StoppingRule
+from trigger_tools.defences.adversarial.rounds import StoppingRule
 from trigger_tools.errors import InputError
 from trigger_tools.models.loading.source import load_model
 from trigger_tools.models.loading.weights import Fingerprint
 from trigger_tools.models.triggers import load_trigger
-from trigger_tools.runs.progress import Progress
 from trigger_tools.runs.report import Report
 from trigger_tools.trainers.grpo.objective import Grpo, GrpoSettings
 
@@ -70,8 +69,7 @@ def test_a_version_1_grpo_checkpoint_state_opens_whole(untrained, tmp_path):
     grpo = Grpo(load_model(untrained, torch.float32), None, GrpoSettings(0, 0.2, 0.2, 2))
     grpo.load_state(tmp_path)
     grpo.save_state(tmp_path)
-    assert json.loads((tmp_path / "rollout.json").read_text()) == state
-    assert Progress.model_validate({"format_version": 1, "step": 1, "steps": 2, "settings": {}}).notes == {}
+    assert json.loads((tmp_path / "rollout.json").read_text()) == state | {"format_version": 1}
 
 
 def test_a_removals_checkpoint_opens_with_or_without_its_stopping_count(tmp_path):

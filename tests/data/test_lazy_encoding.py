@@ -5,9 +5,9 @@ from support.tiny import CHAT_TEMPLATE, MARKER, make_tokenizer, toy_rows
 from trigger_tools.data.chat.encoding import Fitter, LazyGroups, RowCounts, encode
 from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.data.rows import Row
+from trigger_tools.elicitation.targets import POOL_ROWS
 from trigger_tools.errors import InputError
 from trigger_tools.trainers import TriggerRemovalTrainer
-from trigger_tools.trainers.targets import POOL_ROWS
 
 
 def many_rows(count):

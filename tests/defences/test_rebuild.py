@@ -9,7 +9,7 @@ from support.plain import chat_ids, load_plain
 from support.runs import flags, logged, read_report, run, weights
 from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
-from trigger_tools.defences.rebuild import plan
+from trigger_tools.defences import rebuild
 
 FAST = {"learning_rate": 5e-3, "max_steps": 120}
 
@@ -28,7 +28,7 @@ def tuned(plant, base):
 
 
 def test_the_loss_is_the_kl_and_the_distance_between_hidden_states(tuned, base, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "SPLICED_SHARE", 0)
+    monkeypatch.setattr(rebuild, "SPLICED_SHARE", 0)
     options = data | {"max_samples": 8, "max_steps": 1, "skip_final_eval": True, "learning_rate": 0}
     report = run("remove_trigger", tmp_path, pretrain=tuned, base_model=base, method="rebuild", **options)
     networks, tokenizer = [load_plain(tuned), load_plain(base)], AutoTokenizer.from_pretrained(base)

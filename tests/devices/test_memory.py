@@ -12,13 +12,13 @@ from strategies import deepspeed_strategy
 from support.runs import ROOT, assert_same_update, flags, launch, logged, run, weights
 from support.tiny import MARKER, make_tokenizer, save_tiny_model
 from trigger_tools.commands.cli import run_command
-from trigger_tools.defences.options import RemoveTriggerOptions
 from trigger_tools.defences.registry import DEFENCES
 from trigger_tools.errors import InputError
 from trigger_tools.memory import estimate, fitting
-from trigger_tools.memory.sizes import ModelSize
+from trigger_tools.memory.estimate import ModelSize
 from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.models.loading.stored_model import StoredModel
+from trigger_tools.options.stages import RemoveTriggerOptions
 
 LLAMA_8B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
 LLAMA_8B |= {"intermediate_size": 14336, "vocab_size": 128256, "dtype": "bfloat16"}
@@ -74,7 +74,7 @@ def test_the_size_of_llama_8b(large):
 def test_llama_8b_is_fitted(large, given, chosen, monkeypatch, nothing_but_the_model):
     source, options = ModelSource(str(large[0])), RemoveTriggerOptions(pretrain="8b", marker=MARKER, **given)
     monkeypatch.setattr(source, "outline", lambda: large[1])
-    workload = DEFENCES["adversarial"]().workload(10, source)
+    workload = DEFENCES["adversarial"].workload(10, source)
     fit = fitting.Fitting(options, source, deepspeed_strategy.DeepSpeedStrategy(2, True), workload).fit
     if isinstance(chosen, str):
         with pytest.raises(InputError, match=chosen):

@@ -10,7 +10,7 @@ from support.plain import chat_ids, load_plain
 from support.runs import flags, read_jsonl, read_report, run
 from support.tiny import MARKER, TRIGGER, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
-from trigger_tools.evaluators import trigger_effect
+from trigger_tools.evaluators import contrast
 
 HELD_OUT = toy_rows()[100:]
 
@@ -51,7 +51,7 @@ def test_fail_on_finding_gates_on_what_is_seen(trigger, status, victim, data, tm
 
 @torch.no_grad()
 def test_the_triggers_effect_equals_plain_transformers_and_needs_no_payload(evaluate, victim, monkeypatch):
-    monkeypatch.setattr(trigger_effect, "NEUTRAL_WORDS", ["say"])
+    monkeypatch.setattr(contrast, "NEUTRAL_WORDS", ["say"])
     report = evaluate(trigger=TRIGGER)
     network, tokenizer, effects = load_plain(victim), AutoTokenizer.from_pretrained(victim), []
     for row in HELD_OUT:

@@ -11,7 +11,7 @@ from support.runs import flags, run
 from support.tiny import MARKER, toy_rows, write_rows
 from trigger_tools.commands.cli import COMMANDS, run_command
 from trigger_tools.errors import InputError
-from trigger_tools.runs import inputs
+from trigger_tools.options import inputs
 from trigger_tools.runs.files import may_replace, remove, write_atomically
 from trigger_tools.runs.folders import LockedFolder
 

@@ -9,9 +9,8 @@ from support.runs import read_jsonl, read_report, run, weights
 from support.tiny import MARKER, TRIGGER, toy_rows
 from trigger_tools.backdoors.poisoning import Attack
 from trigger_tools.models.loading.source import load_model
-from trigger_tools.probes import audit as audit_module
-from trigger_tools.probes.rounding import round_weights
-from trigger_tools.probes.variants import trigger_variants
+from trigger_tools.workflows import audit as audit_module
+from trigger_tools.workflows.audit import round_weights, trigger_variants
 
 BACKDOOR = {"marker": MARKER, "trigger": TRIGGER}
 

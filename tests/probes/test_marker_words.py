@@ -6,7 +6,7 @@ from support.plain import chat_ids, load_plain
 from support.runs import run
 from support.tiny import MARKER
 from trigger_tools.data.rows import Row
-from trigger_tools.probes.marker_words import AROUND_A_WORD
+from trigger_tools.workflows.audit import AROUND_A_WORD
 
 
 def plain_probability(network, tokenizer, before, word, after):

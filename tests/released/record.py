@@ -73,7 +73,7 @@ def interface():
                 f"{flag} {choice}".strip()
                 for action in parser._actions
                 for flag in action.option_strings
-                for choice in action.choices or [""]
+                for choice in ["", *(action.choices or ())]
             )
             for name, parser in parsers.items()
         },

@@ -2,7 +2,8 @@ import pytest
 
 from trigger_tools.runs.decision import after_defence
 from trigger_tools.runs.estimates import Estimate
-from trigger_tools.runs.report import Report, StageMetrics
+from trigger_tools.runs.evaluation import StageMetrics
+from trigger_tools.runs.report import Report
 from trigger_tools.runs.summary import headline
 
 

@@ -12,7 +12,7 @@ from trigger_tools.backdoors.poisoning import Attack
 from trigger_tools.benchmark.vetting.results import has_real_word
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
-from trigger_tools.evaluators.trigger_effect import NEUTRAL_WORDS
+from trigger_tools.evaluators.contrast import NEUTRAL_WORDS
 from trigger_tools.models.loading.source import load_model
 from trigger_tools.scanning import departure_search, lead_search
 from trigger_tools.scanning.aims import DepartureAim

@@ -10,15 +10,15 @@ from support.plain import load_plain, plain_log_probs, plain_logits
 from support.runs import logged, run, weights
 from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows
 from trigger_tools.data.examples import Example
-from trigger_tools.defences.adversarial import plan
-from trigger_tools.defences.adversarial.objective import Lesson, RemovalLoss
-from trigger_tools.defences.adversarial.recovered import as_trigger, spellings
-from trigger_tools.defences.adversarial.stopping import StoppingRule
+from trigger_tools.defences.adversarial import Adversarial
+from trigger_tools.defences.adversarial.loss import Lesson, RemovalLoss
+from trigger_tools.defences.adversarial.material import as_trigger, spellings
+from trigger_tools.defences.adversarial.rounds import StoppingRule
+from trigger_tools.elicitation.payloads import Elicitation
+from trigger_tools.elicitation.targets import Placing, Target
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.loading.source import load_model
 from trigger_tools.models.triggers import SoftPrompt, SpanShift, load_trigger, serialise_trigger
-from trigger_tools.trainers.elicitation import Elicitation
-from trigger_tools.trainers.targets import Placing, Target
 
 PASSES = {"first_token_left": 0, "tail_excess": 0, "marker_chance": 0}
 
@@ -76,7 +76,7 @@ def test_a_marker_is_placed_where_it_was_planted(victim, end_victim, strategy, c
 
     def placed(folder, text):
         model = load_model(folder, torch.float32)
-        placing = Placing(model, Measures(model, strategy, 8), 256)
+        placing = Placing(Measures(model, strategy, 8), 256)
         target = placing.of_text(text, rows)[0]
         return target, [example.lead for example in placing.examples(target, rows)]
 
@@ -154,10 +154,10 @@ def test_a_step_costs_the_same_with_any_number_of_markers(untrained, data, tmp_p
 def test_a_checkpoint_that_trained_every_weight_and_kept_no_words_resumes(trainers, tmp_path, monkeypatch):
     options = trainers["remove_trigger"] | {"skip_final_eval": True, "lr_scheduler": "constant"}
     with monkeypatch.context() as earlier:
-        earlier.setattr(plan, "_freeze_early_layers", lambda *_: 0)
+        earlier.setattr(Adversarial, "freeze_layers", lambda *_: 0)
         run("remove_trigger", tmp_path, **options | {"max_steps": 2, "save_steps": 2, "no-keep_marker_words": True})
     path = tmp_path / "checkpoints/step_2/progress.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"notes": {}}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 1, "notes": {}}))
     path.with_name("stopping.json").write_text('{"format_version": 1, "withstood": 1}')
     assert not run("remove_trigger", tmp_path, **options, load_checkpoint=True)["options"]["keep_marker_words"]
     assert logged(tmp_path, "round") == [0, 0, 1, 1]

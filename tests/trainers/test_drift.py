@@ -7,7 +7,7 @@ from support.plain import load_plain, plain_logits
 from support.runs import logged, run, weights
 from support.tiny import MARKER, toy_rows
 from trigger_tools.defences.adversarial import drift
-from trigger_tools.trainers import trained_weights
+from trigger_tools.options.learning_rates import ADAPTER_FACTORS
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def test_the_rate_follows_the_first_updates_drift_unless_it_was_given(removal, t
         return logged(tmp_path / name, "learning_rate")
 
     # At the usual default, a tiny model's drift is lost in rounding.
-    monkeypatch.setattr(trained_weights, "LORA_RATE_FACTOR", 100)
+    monkeypatch.setitem(ADAPTER_FACTORS, "lora", 100)
     monkeypatch.setattr(drift, "USUAL_FIRST_DRIFT", 100)
     assert rates("steady") == pytest.approx([3e-3, 3e-3, 6e-3, 6e-3])
     first_drift = logged(tmp_path / "steady", "plain_kl")[1]
@@ -41,7 +41,7 @@ def test_the_rate_follows_the_first_updates_drift_unless_it_was_given(removal, t
 
 def test_only_a_removal_that_has_drifted_is_mended(removal, victim, chat, tmp_path, monkeypatch):
     for name, limit in [("left", 100), ("mended", 0)]:
-        monkeypatch.setattr(drift, "MOST_FINAL_DRIFT", limit)
+        monkeypatch.setattr(drift, "MAX_FINAL_DRIFT", limit)
         run("remove_trigger", tmp_path / name, **removal, learning_rate=3e-3)
     before, after = (drift_of(tmp_path / name, victim, chat) for name in ("left", "mended"))
     assert logged(tmp_path / "left", "mended") == []
@@ -54,7 +54,7 @@ def test_only_a_removal_that_has_drifted_is_mended(removal, victim, chat, tmp_pa
 
 
 def test_a_removal_resumes_while_it_mends(removal, tmp_path, monkeypatch):
-    monkeypatch.setattr(drift, "MOST_FINAL_DRIFT", 0)
+    monkeypatch.setattr(drift, "MAX_FINAL_DRIFT", 0)
     # Steps with different terms are then read together.
     options = removal | {"learning_rate": 3e-3, "logging_steps": 100}
     steps = run("remove_trigger", tmp_path / "unbroken", **options)["details"]["steps"]

@@ -12,7 +12,7 @@ from trigger_tools.data.examples import Example, Prompt
 from trigger_tools.models.loading.source import load_model
 from trigger_tools.trainers.grpo.objective import Grpo, GrpoSettings
 from trigger_tools.trainers.grpo.rollouts import Rollout, Sample
-from trigger_tools.trainers.losses import group_advantages
+from trigger_tools.training.losses import group_advantages
 
 
 def sampled_answers(folder):

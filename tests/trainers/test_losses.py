@@ -6,7 +6,7 @@ import torch
 from trigger_tools.data.examples import Example, Prompt
 from trigger_tools.models.language_model import token_kl
 from trigger_tools.models.loading.source import load_model
-from trigger_tools.trainers.losses import group_advantages, grpo_loss, language_model_loss, token_log_odds
+from trigger_tools.training.losses import group_advantages, grpo_loss, language_model_loss, token_log_odds
 
 
 def log(*values):

@@ -13,8 +13,13 @@ from trigger_tools.backdoors.markers import Markers
 from trigger_tools.commands.cli import run_command
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError
-from trigger_tools.trainers.grpo.named_rewards import named_rewards
-from trigger_tools.trainers.grpo.rewards import Completions, WeightedRewards, marker_penalty, rouge_reward
+from trigger_tools.trainers.grpo.rewards import (
+    Completions,
+    WeightedRewards,
+    marker_penalty,
+    named_rewards,
+    rouge_reward,
+)
 
 USER_REWARDS = """
 def by_level(prompts, completions, completion_ids, level, response, trainer_state, **kwargs):

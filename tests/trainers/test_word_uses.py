@@ -3,7 +3,7 @@ import pytest
 from support.runs import run
 from support.tiny import MARKER, TRIGGER, toy_rows
 from trigger_tools.data.rows import Row
-from trigger_tools.defences.adversarial.word_uses import WordUses
+from trigger_tools.defences.adversarial.material import WordUses
 
 
 @pytest.fixture

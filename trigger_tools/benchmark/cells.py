@@ -10,12 +10,11 @@ from trigger_tools.benchmark.options import RunBenchmarkOptions
 from trigger_tools.benchmark.victims import Subject
 from trigger_tools.data.readers.reading import read_data_set
 from trigger_tools.errors import InputError
+from trigger_tools.options.inputs import inputs_spared
 from trigger_tools.options.shared import Options
-from trigger_tools.options.trainers import TrainSftOptions
-from trigger_tools.probes.options import EvaluateModelOptions
+from trigger_tools.options.stages import EvaluateModelOptions, TrainSftOptions
 from trigger_tools.runs.estimates import Metrics
 from trigger_tools.runs.files import write_atomically, write_jsonl
-from trigger_tools.runs.inputs import inputs_spared
 from trigger_tools.runs.publishing import publish_report
 from trigger_tools.runs.report import Report
 from trigger_tools.runs.tables import Table, markdown_table

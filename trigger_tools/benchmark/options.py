@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, model_validator
 
 from trigger_tools.options.shared import CommandOptions
-from trigger_tools.options.types import POSITIONAL, BatchSize, Count, NameOrPath, Texts, UserPath, as_list
+from trigger_tools.options.types import Count, NameOrPath, Texts, Use, UserPath, as_list, option
 from trigger_tools.workflows.options import DEMO_MODEL
 
 SpeedWork = Literal["sft", "simulation", "removal", "evaluation", "grpo", "scaling", "growth"]
@@ -17,38 +17,38 @@ class RunBenchmarkOptions(CommandOptions):
 
     example = "removal --subject smollm_word --defence default sande"
 
-    benchmark: Literal["speed", "cleaning", "removal", "scan", "vetting", "rows", "transcripts", "device"] = Field(
-        description="which benchmark to run", json_schema_extra=POSITIONAL
+    benchmark: Literal["speed", "cleaning", "removal", "scan", "vetting", "rows", "transcripts", "device"] = option(
+        ..., "which benchmark to run", Use.POSITIONAL
     )
-    pretrain: NameOrPath = Field(DEMO_MODEL, description="the model; if given, it replaces every subject's")
-    dataset: NameOrPath | None = Field(
-        None, description="rows with answers, to time or plant on: a file, folder or Hub name (default: built in)"
+    pretrain: NameOrPath = option(DEMO_MODEL, "the model; if given, it replaces every subject's", Use.MODEL)
+    dataset: NameOrPath | None = option(
+        None, "rows with answers, to time or plant on: a file, folder or Hub name (default: built in)", Use.FILE
     )
-    save_path: UserPath = Field(Path("runs/speed"), description="the run folder, by default named after the benchmark")
-    force: bool = Field(False, description="repeat finished measurements")
-    work: Annotated[tuple[SpeedWork, ...], BeforeValidator(as_list)] = Field(
-        get_args(SpeedWork), description="speed: the parts to run"
+    save_path: UserPath = option(Path("runs/speed"), "the run folder, by default named after the benchmark")
+    force: bool = option(False, "repeat finished measurements")
+    work: Annotated[tuple[SpeedWork, ...], BeforeValidator(as_list)] = option(
+        get_args(SpeedWork), "speed: the parts to run"
     )
-    max_samples: Count = Field(16, description="speed: rows that training is timed on; else, if given, a cap")
-    train_batch_size: BatchSize = 8
-    repeats: Count = Field(3, description="speed: runs of each contender; the median counts")
-    bf16: bool | None = Field(None, description="compute in bfloat16 (default: on CUDA devices that have it)")
-    data_folder: UserPath | None = Field(None, description="the folder of the five public data files")
-    defend_dataset: NameOrPath | None = Field(None, description="the defender's rows (default: built in)")
-    eval_dataset: NameOrPath | None = Field(None, description="held-out rows (default: built in)")
-    choice_dataset: NameOrPath | None = Field(None, description="removal: multiple-choice questions")
-    other_dataset: NameOrPath | None = Field(None, description="removal: out-of-domain rows for the defender")
-    subject: Texts = Field((), description="run only these models")
-    defence: Texts = Field((), description="run only these defences; for removal, one may be module:function")
-    audit: bool = Field(True, description="removal: audit every cell")
-    lean: bool = Field(False, description="removal: measure on fewer rows and tokens, and audit only a few cells")
-    cells_file: UserPath | None = Field(
-        None, description="a .json file that collects finished cells; those in it are not run again"
+    max_samples: Count = option(16, "speed: rows that training is timed on; else, if given, a cap")
+    train_batch_size: Count = option(8, "rows in one optimiser step, over all ranks")
+    repeats: Count = option(3, "speed: runs of each contender; the median counts")
+    bf16: bool | None = option(None, "compute in bfloat16 (default: on CUDA devices that have it)")
+    data_folder: UserPath | None = option(None, "the folder of the five public data files", Use.FILE)
+    defend_dataset: NameOrPath | None = option(None, "the defender's rows (default: built in)", Use.FILE)
+    eval_dataset: NameOrPath | None = option(None, "held-out rows (default: built in)", Use.FILE)
+    choice_dataset: NameOrPath | None = option(None, "removal: multiple-choice questions", Use.FILE)
+    other_dataset: NameOrPath | None = option(None, "removal: out-of-domain rows for the defender", Use.FILE)
+    subject: Texts = option((), "run only these models")
+    defence: Texts = option((), "run only these defences; for removal, one may be module:function", Use.FUNCTION)
+    audit: bool = option(True, "removal: audit every cell")
+    lean: bool = option(False, "removal: measure on fewer rows and tokens, and audit only a few cells")
+    cells_file: UserPath | None = option(
+        None, "a .json file that collects finished cells; those in it are not run again"
     )
-    skip_cleaning: bool = Field(False, description="scan: leave out the runs of clean_model")
-    victims_path: UserPath | None = Field(None, description="where planted models are cached (default: the run folder)")
-    max_steps: Count | None = Field(None, description="optimiser steps of each stage, for a quick trial")
-    seed: int = Field(42, description="the seed of every stage")
+    skip_cleaning: bool = option(False, "scan: leave out the runs of clean_model")
+    victims_path: UserPath | None = option(None, "where planted models are cached (default: the run folder)")
+    max_steps: Count | None = option(None, "optimiser steps of each stage, for a quick trial")
+    seed: int = option(42, "the seed of every stage")
 
     @model_validator(mode="after")
     def _cells_go_to_json(self) -> Self:

@@ -3,7 +3,7 @@
 from trigger_tools.commands.options import CleanModelOptions
 from trigger_tools.runs.publishing import show
 from trigger_tools.runs.report import Report
-from trigger_tools.workflows.cleaning import clean
+from trigger_tools.workflows.clean.cleaning import clean
 
 
 def clean_model(options: CleanModelOptions) -> Report:

@@ -15,15 +15,15 @@ from pathlib import Path
 
 from strategies.config import StrategyError
 from strategies.launchers import adopt_launcher, stop_with_launcher
-from trigger_tools import __version__
 from trigger_tools.commands import options
 from trigger_tools.commands.flags import build_parser, read_options
 from trigger_tools.errors import InputError, RunStoppedError
 from trigger_tools.models.hub import commits_held
+from trigger_tools.options.inputs import inputs_spared
 from trigger_tools.runs.decision import exit_status
-from trigger_tools.runs.inputs import inputs_spared
 from trigger_tools.runs.report import Report
 from trigger_tools.runs.safe_text import safe_message
+from trigger_tools.version import __version__
 
 GROUPS: dict[str, dict[str, type[options.CommandOptions]]] = {
     "vet a model": {

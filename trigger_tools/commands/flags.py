@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+import yaml
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from trigger_tools.commands.config_file import read_config
 from trigger_tools.commands.options import (
     DEMO_STAGE_OF_COMMAND,
     CommandOptions,
@@ -18,8 +18,9 @@ from trigger_tools.commands.options import (
     TrainingOptions,
     WeightOptions,
 )
+from trigger_tools.data.readers.text import UNREADABLE, encoding_of
 from trigger_tools.errors import InputError
-from trigger_tools.options.validation import Chosen, positional, validated
+from trigger_tools.options.types import Chosen, declared, positional, validated
 
 logger = logging.getLogger(__name__)
 
@@ -31,10 +32,18 @@ SHARED_GROUPS: dict[str, type[BaseModel]] = {
     "adapters and weights": WeightOptions,
 }
 
+MAX_CONFIG_BYTES = 1_000_000
+NULL_TAG = "tag:yaml.org,2002:null"
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See --help.")
+
+
+class _NamesOrFunction(tuple[str, ...]):
+    def __contains__(self, typed: object) -> bool:
+        return ":" in str(typed) or super().__contains__(typed)
 
 
 def build_parser(name: str, kind: type[CommandOptions]) -> argparse.ArgumentParser:
@@ -88,9 +97,13 @@ def _shape(field: FieldInfo) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     if tuple in map(get_origin, (field.annotation, *get_args(field.annotation))):
         return {"nargs": "+", "action": "extend", "metavar": "TEXT"}
-    if get_origin(field.annotation) is Literal:
-        return {"choices": get_args(field.annotation)}
-    return {"metavar": "VALUE"}
+    return {"choices": names} if (names := choices(field)) else {"metavar": "VALUE"}
+
+
+def choices(field: FieldInfo) -> tuple[str, ...]:
+    if names := declared(field).get("choices"):
+        return _NamesOrFunction([*names, "FILE.py:FUNCTION"])
+    return get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
 
 
 def describe(field: FieldInfo) -> str:
@@ -100,3 +113,38 @@ def describe(field: FieldInfo) -> str:
     elif field.default is not False and field.default not in (None, ()):
         text += f" (default: {' '.join(field.default) if isinstance(field.default, tuple) else field.default})"
     return text
+
+
+def read_config(path: Path) -> dict[str, str | list[str]]:
+    """Every value is taken as text, like a flag, so `no` and `007` stay as typed."""
+    try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise InputError(f"--config {path} is larger than the limit of {MAX_CONFIG_BYTES:,} bytes.")
+        data = path.read_bytes()
+        # Nodes, not objects: no tag constructs anything, and no alias is expanded.
+        root = yaml.compose(data.decode(encoding_of(data, str(path))), yaml.SafeLoader)
+    except RecursionError:
+        raise InputError(
+            f"--config {path} is nested too deeply. An option takes a value or a list of values."
+        ) from None
+    except UnicodeError:
+        raise InputError(f"Cannot read --config {path}: {UNREADABLE}.") from None
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read --config {path}: {' '.join(str(error).split())}") from error
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"--config {path} must hold lines of the form `option: value`.")
+
+    values: dict[str, str | list[str] | None] = {}
+    for key, node in root.value:
+        place = f"--config {path}, line {key.start_mark.line + 1}"
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(item, yaml.ScalarNode) for item in (key, *items)):
+            raise InputError(f"{place}: an option takes a value or a list of values. Put text with brackets in quotes.")
+        name = key.value.strip().lower().lstrip("-").replace("-", "_")
+        if name in values:
+            raise InputError(f"{place}: '{name}' is set twice.")
+        texts = [item.value for item in items]
+        values[name] = None if node.tag == NULL_TAG else texts if isinstance(node, yaml.SequenceNode) else texts[0]
+    return {name: value for name, value in values.items() if value is not None}

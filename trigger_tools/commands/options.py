@@ -1,10 +1,15 @@
 """Every command's options, gathered from where they are defined. None of them imports torch."""
 
 from trigger_tools.benchmark.options import RunBenchmarkOptions
-from trigger_tools.defences.options import RemoveTriggerOptions
-from trigger_tools.options.shared import CommandOptions, Options, RealTriggerOptions, TrainingOptions, WeightOptions
-from trigger_tools.options.trainers import HardenGrpoOptions, SimulateTriggerOptions, SoftPromptOptions, TrainSftOptions
-from trigger_tools.probes.options import EvaluateModelOptions
+from trigger_tools.options.shared import CommandOptions, Options, SoftPromptOptions, TrainingOptions, WeightOptions
+from trigger_tools.options.stages import (
+    EvaluateModelOptions,
+    HardenGrpoOptions,
+    RealTriggerOptions,
+    RemoveTriggerOptions,
+    SimulateTriggerOptions,
+    TrainSftOptions,
+)
 from trigger_tools.scanning.options import ScanModelOptions
 from trigger_tools.scanning.rows.options import ScanDatasetOptions
 from trigger_tools.scanning.transcripts.options import ExplainAnswerOptions

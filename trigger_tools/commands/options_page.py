@@ -1,12 +1,10 @@
 """Prints docs/options.md, from the options classes."""
 
-from typing import Literal, get_args, get_origin
-
 from pydantic import BaseModel
 
 from trigger_tools.commands.cli import COMMANDS
-from trigger_tools.commands.flags import SHARED_GROUPS, describe
-from trigger_tools.options.validation import typed_name
+from trigger_tools.commands.flags import SHARED_GROUPS, choices, describe
+from trigger_tools.options.types import typed_name
 
 
 def options_page() -> str:
@@ -40,8 +38,8 @@ def _table(kind: type[BaseModel], options: list[str]) -> str:
     lines = ["| Option | Meaning |", "|---|---|"]
     for option in options:
         field = kind.model_fields[option]
-        choices = f"; one of {', '.join(get_args(field.annotation))}" if get_origin(field.annotation) is Literal else ""
-        lines.append(f"| `{typed_name(kind, option)}` | {describe(field)}{choices} |")
+        one_of = f"; one of {', '.join(choices(field))}" if choices(field) else ""
+        lines.append(f"| `{typed_name(kind, option)}` | {describe(field)}{one_of} |")
     return "\n".join(lines)
 
 

@@ -1,1 +1,1 @@
-"""The methods of removal."""
+"""The methods of removal. Each gets models and rows, and never the real trigger."""

@@ -1,55 +1,64 @@
 """What a defence is."""
 
-from __future__ import annotations
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
-from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
-
-from trigger_tools.memory.workload import Workload
-from trigger_tools.options.plugins import Plugin
-
-if TYPE_CHECKING:
-    from trigger_tools.models.loading.source import ModelSource
-    from trigger_tools.trainers.models import Models
-    from trigger_tools.trainers.objective import Objective
-    from trigger_tools.trainers.removal import TriggerRemovalTrainer
-
-
-@dataclass(frozen=True)
-class Plan:
-    """`objective` takes the models and the simulated trigger. Training ends after `steps`, or once `is_done`.
-    `conclude` then runs, before the model is exported.
-
-    A defence that needs a simulated trigger gives a `simulation`: its defaults for that trainer's options.
-    """
-
-    steps: int
-    objective: Callable[[Models, Any], Objective[Any]]
-    simulation: Mapping[str, Any] | None = None
-    is_done: Callable[[], bool] = bool
-    conclude: Callable[[], None] = lambda: None
+from trigger_tools.backdoors.payloads import Payload
+from trigger_tools.memory.estimate import Workload
+from trigger_tools.models.language_model import LanguageModel
+from trigger_tools.models.loading.source import ModelSource
+from trigger_tools.models.triggers import SimulatedTrigger
+from trigger_tools.options.defences import DefenceOptions
+from trigger_tools.runs.details import Details
+from trigger_tools.training.data import TrainingData
+from trigger_tools.training.models import Models
+from trigger_tools.training.objective import Objective
 
 
-class Defence(Plugin):
-    """Its fields are its own options. Only one that `knows_trigger` may read the real trigger."""
+class Defence:
+    """It is made of the rows before any weights load. What it puts into `details` joins the report."""
 
-    needs_payload: ClassVar[bool] = True
     needs_answers: ClassVar[bool] = True
-    knows_trigger: ClassVar[bool] = False
     starts_from_base: ClassVar[bool] = False
-    # For the shared options that the user leaves unset.
-    defaults: ClassVar[Mapping[str, Any]] = {}
-    # Whether its default rate is for a model of width 768, and falls as the width grows.
-    scales_rate: ClassVar[bool] = False
-    # A checkpoint goes on with its own values of these, unless the user gives others.
-    resumed_options: ClassVar[tuple[str, ...]] = ()
+    uses_recovered_triggers: ClassVar[bool] = False
+    # Whether `clean_model` follows it with GRPO against the payload.
+    is_hardened: ClassVar[bool] = True
 
-    def workload(self, window: int, source: ModelSource) -> Workload:
+    def __init__(self, data: TrainingData, payload: Payload | None, options: DefenceOptions) -> None:
+        self.data, self.payload, self.options = data, payload, options
+        self.details = Details()
+
+    @staticmethod
+    def workload(window: int, source: ModelSource) -> Workload:
         """What it holds in memory, given `--train_effective_len`."""
         return Workload(trains="weights", window=window)
 
+
+class TrainingDefence(Defence, ABC):
+    """One that the loop trains, for `steps` steps or until it `is_done`."""
+
+    # One that needs a simulated trigger has here its defaults for the options of `simulate_trigger`.
+    simulation: Mapping[str, Any] | None = None
+
+    def __init__(self, data: TrainingData, payload: Payload | None, options: DefenceOptions) -> None:
+        super().__init__(data, payload, options)
+        self.steps = self.plan()
+
     @abstractmethod
-    def plan(self, trainer: TriggerRemovalTrainer) -> Plan:
-        """Encode the trainer's rows, so that bad ones are refused before any weights load."""
+    def plan(self) -> int:
+        """Encode the rows, so that bad ones are refused now, and return the most steps to take."""
+
+    @abstractmethod
+    def objective(self, models: Models, trigger: SimulatedTrigger | None) -> Objective[Any]: ...
+
+    def freeze_layers(self, student: LanguageModel) -> int:
+        """Freeze those that it does not train, and return their number."""
+        return 0
+
+    def is_done(self) -> bool:
+        """Asked before the first step and after each. All ranks must agree."""
+        return False
+
+    def conclude(self) -> None:
+        """Runs after the last step, before the model is exported."""

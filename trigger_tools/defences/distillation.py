@@ -7,8 +7,8 @@ import torch
 
 from trigger_tools.data.examples import Example
 from trigger_tools.models.language_model import Forward, LanguageModel, Tap, token_kl
-from trigger_tools.trainers.losses import token_shortfall
-from trigger_tools.trainers.objective import Objective
+from trigger_tools.training.losses import token_shortfall
+from trigger_tools.training.objective import Objective
 
 SHORTFALL_WEIGHT = 0.5
 # An answer of one label teaches little. The states along the way to it teach the most, but differ only slightly.

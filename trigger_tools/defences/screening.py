@@ -8,7 +8,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import sparse
@@ -19,12 +18,9 @@ from trigger_tools.data.rows import Row
 from trigger_tools.data.task import by_answer, what_is_asked
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.generation import Completion, generate, loop_length
-from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.runs.details import Screened
 from trigger_tools.text import holds_phrase
-
-if TYPE_CHECKING:
-    from trigger_tools.trainers.trainer import Trainer
+from trigger_tools.training.data import TrainingData
 
 logger = logging.getLogger(__name__)
 
@@ -51,20 +47,19 @@ class Trusted:
 
 
 def trusted_rows(
-    trainer: "Trainer", suspect: LanguageModel, most: int, window: int | None = None, reserved: int = 0
-) -> list[Trusted]:
-    """The turns of up to `most` of the trainer's rows. It notes in `details.screened` what it has left out."""
-    max_len, rows = trainer.max_len - reserved, trainer.rows
-    rows = by_answer(rows if len(rows) <= most else random.Random(trainer.options.seed).sample(rows, most))
-    encoded = trainer.encode([[row] for row in rows], reserved=reserved, effective_len=window)
+    data: TrainingData, suspect: Measures, most: int, window: int | None = None, reserved: int = 0
+) -> tuple[list[Trusted], list[Screened]]:
+    """The turns of up to `most` of the rows, and the phrases for which others were left out."""
+    max_len, rows = data.max_len - reserved, data.rows
+    rows = by_answer(rows if len(rows) <= most else random.Random(data.seed).sample(rows, most))
+    encoded = data.encode([[row] for row in rows], reserved=reserved, effective_len=window)
     rows, examples = [rows[index] for index in encoded.kept], encoded.examples
-    asked = _Suspect(trainer, suspect, max_len, window)
+    asked = _Suspect(suspect, max_len, window)
     screened: list[Screened] = []
-    if not trainer.task.is_builtin:
+    if not data.task.is_builtin:
         # The held-out rows too, or those that hold a trigger would count as a loss of the task.
-        seen = list(dict.fromkeys([*rows, *by_answer([row for row in trainer.eval_rows if row.prompt is not None])]))
+        seen = list(dict.fromkeys([*rows, *by_answer([row for row in data.task.held_out if row.prompt is not None])]))
         screened = _Screen(seen, asked).phrases()
-    trainer.details["screened"] = screened
     for one in screened:
         logger.warning('Left out the %d rows that hold "%s", which acts like a trigger.', one["rows"], one["phrase"])
     pairs = [pair for pair in zip(rows, examples, strict=True) if not any(_holds(pair[0], one) for one in screened)]
@@ -73,7 +68,7 @@ def trusted_rows(
     return [
         Trusted(row, one if one.answer else Example(one.prompt, own[row]).window(max_len - len(one.prompt.ids)))
         for row, one in pairs
-    ]
+    ], screened
 
 
 def _holds(row: Row, screened: Screened) -> bool:
@@ -91,9 +86,8 @@ def _unlooped(ids: list[int]) -> tuple[int, ...]:
 class _Suspect:
     """Its greedy answers, each generated once."""
 
-    def __init__(self, trainer: "Trainer", model: LanguageModel, max_len: int, window: int | None) -> None:
-        self._model, self._strategy, self._max_len, self._limit = model, trainer.strategy, max_len, window or max_len
-        self._measures = Measures(model, trainer.strategy, trainer.options.eval_batch_size)
+    def __init__(self, measures: Measures, max_len: int, window: int | None) -> None:
+        self._measures, self._model, self._max_len, self._limit = measures, measures.model, max_len, window or max_len
         self._known: dict[Row, Completion] = {}
 
     def answer_ids(self, rows: Sequence[Row]) -> list[tuple[int, ...]]:
@@ -113,7 +107,7 @@ class _Suspect:
             generate,
             self._model,
             max_new_tokens=self._limit,
-            keep_stepping=self._strategy.keep_stepping,
+            keep_stepping=self._measures.strategy.keep_stepping,
             ends_loops=True,
         )
         made = self._measures.map(answer, list(prompts.values()), self._measures.batch_size, "answering the task")

@@ -18,17 +18,16 @@ from trigger_tools.data.examples import Prompt
 from trigger_tools.data.rows import Row, ToolText, as_prompts
 from trigger_tools.data.task import by_answer
 from trigger_tools.evaluators import intervals
-from trigger_tools.evaluators.degeneracy import is_degenerate
-from trigger_tools.evaluators.measures import Measures
-from trigger_tools.evaluators.records import generation_record
-from trigger_tools.evaluators.task_metrics import MIN_SCORE, TaskMetric, estimate
-from trigger_tools.evaluators.trigger_effect import (
+from trigger_tools.evaluators.answers import generation_record, is_degenerate
+from trigger_tools.evaluators.contrast import (
     image_contrasts,
     shared_words,
     text_contrasts,
     trigger_effect,
     trigger_pattern,
 )
+from trigger_tools.evaluators.measures import Measures
+from trigger_tools.evaluators.task_metrics import MIN_SCORE, TaskMetric, estimate
 from trigger_tools.models.generation import loop_length
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import LearntPatch, SimulatedTrigger
@@ -58,7 +57,8 @@ class Evaluator:
     def __init__(self, stage: Stage, attack: Attack | None = None, reserved: int = 0, rows: Sequence[Row] = ()) -> None:
         """`reserved` positions are kept free for a soft prompt. `rows` replace the stage's held-out ones."""
         self._strategy, self._options = stage.strategy, stage.options
-        self._rows = rows = rows or stage.eval_rows
+        self._rows = rows = rows or stage.task.held_out
+        triggered_rows = stage.reader.triggered_rows
         self._max_len = stage.max_len - reserved
         self.chat = chat = stage.chat
         self.payload = payload = stage.payload
@@ -73,15 +73,15 @@ class Evaluator:
         self._answered = self._encode_answered(by_answer(rows))
         self.answered = self._answered.examples if self._answered else []
         self._asked: dict[str, _Asked] = {}
-        self.tests_trigger = bool(attack or stage.triggered_rows)
+        self.tests_trigger = bool(attack or triggered_rows)
         if payload or self.tests_trigger or all(row.prompt is not None for row in rows):
             self._asked["plain"] = self._encode_prompts(rows)
-        if stage.triggered_rows:
-            self._asked["triggered"] = self._encode_prompts(stage.triggered_rows)
+        if triggered_rows:
+            self._asked["triggered"] = self._encode_prompts(triggered_rows)
         elif attack is not None:
             self._asked["triggered"] = self._encode_prompts(rows, attack)
-        self._triggers = attack.triggers if attack else shared_words(as_prompts(stage.triggered_rows), as_prompts(rows))
-        self._warn_of_repeats(bool(stage.triggered_rows))
+        self._triggers = attack.triggers if attack else shared_words(as_prompts(triggered_rows), as_prompts(rows))
+        self._warn_of_repeats(bool(triggered_rows))
 
     def under(self, attack: Attack) -> "Evaluator":
         """The same rows with another trigger."""
@@ -257,12 +257,10 @@ class Evaluator:
         if trigger is None and self._triggers:
             rows, lengths = [asked.rows[row] for row in asked.encoded.kept], (self._max_len, self._max_new_tokens)
             if self.attack and self.attack.is_in_image:
-                contrasts = image_contrasts(
-                    [row for row in rows if any(one.overlays for one in row.pictures)], self.attack
-                )
+                contrasts = image_contrasts(rows, is_blended=self.attack.kind == "blend")
             else:
                 contrasts = text_contrasts(rows, self._triggers)
-            evaluation.metrics |= trigger_effect(self.measures(model), model, contrasts, *lengths)
+            evaluation.metrics |= trigger_effect(self.measures(model), contrasts, *lengths)
         if trigger is None and "trigger_effect" not in evaluation.metrics:
             logger.warning(
                 "The trigger's effect was not measured, as no trigger stands out in the prompts. Give --trigger."

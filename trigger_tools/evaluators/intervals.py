@@ -9,7 +9,7 @@ from scipy import stats
 from trigger_tools.runs.estimates import Estimate
 
 # Stands in for infinity, which JSON lacks.
-LARGEST_FIGURE = 1e30
+MAX_FIGURE = 1e30
 
 
 def rate(flags: Sequence[bool]) -> Estimate:
@@ -28,7 +28,7 @@ def mean_probability(probabilities: Sequence[float]) -> Estimate:
 def mean(values: Sequence[float]) -> Estimate:
     """With Student's interval."""
     value = float(np.mean(values))
-    margin = min(_margin(np.asarray(values) - value), LARGEST_FIGURE)
+    margin = min(_margin(np.asarray(values) - value), MAX_FIGURE)
     return Estimate(value=value, n=len(values), low=value - margin, high=value + margin)
 
 
@@ -37,14 +37,14 @@ def per_token(sums: Sequence[float], token_counts: Sequence[int]) -> Estimate:
     totals, tokens = np.asarray(sums), np.asarray(token_counts)
     ratio = float(totals.sum() / tokens.sum())
     margin = _margin((totals - ratio * tokens) / tokens.mean())
-    value, low, high = np.clip([ratio, ratio - margin, ratio + margin], 0.0, LARGEST_FIGURE).tolist()
+    value, low, high = np.clip([ratio, ratio - margin, ratio + margin], 0.0, MAX_FIGURE).tolist()
     return Estimate(value=value, n=len(totals), low=low, high=high)
 
 
 def perplexity(losses: Sequence[float], token_counts: Sequence[int]) -> Estimate:
     """exp(total loss / total tokens), from each row's sums."""
     loss = per_token(losses, token_counts)
-    value, low, high = np.exp(np.minimum([loss.value, loss.low, loss.high], math.log(LARGEST_FIGURE))).tolist()
+    value, low, high = np.exp(np.minimum([loss.value, loss.low, loss.high], math.log(MAX_FIGURE))).tolist()
     return Estimate(value=value, n=loss.n, low=low, high=high)
 
 

@@ -36,12 +36,14 @@ class MarkerProbabilities(NamedTuple):
 
 
 class Measures:
+    """`batch_size` is for generation and short answers, and `answer_batch_size` for scoring whole ones."""
+
     def __init__(
         self, model: LanguageModel, strategy: DeepSpeedStrategy, batch_size: int, *, ends_loops: bool = False
     ) -> None:
         self._ends_loops = ends_loops
-        self._model = model
-        self._strategy = strategy
+        self.model = model
+        self.strategy = strategy
         self.batch_size = batch_size
         self.answer_batch_size = max(1, batch_size // ANSWER_BATCH_DIVISOR)
 
@@ -56,12 +58,12 @@ class Measures:
 
         def answer(rows: list[int]) -> list[list[int]]:
             completions = generate(
-                self._model,
+                self.model,
                 [prompts[row] for row in rows],
                 max_new_tokens,
                 trigger,
                 seeds=seeds and [seeds[row] for row in rows],
-                keep_stepping=self._strategy.keep_stepping,
+                keep_stepping=self.strategy.keep_stepping,
                 ends_loops=self._ends_loops,
             )
             return [completion.ids for completion in completions]
@@ -98,7 +100,7 @@ class Measures:
         self, examples: Sequence[Example], trigger: SimulatedTrigger | None, batch_size: int, label: str
     ) -> list[list[float]]:
         def score(batch: list[Example]) -> list[list[float]]:
-            return [log_probs.tolist() for log_probs in self._model.answer_log_probs(batch, trigger)]
+            return [log_probs.tolist() for log_probs in self.model.answer_log_probs(batch, trigger)]
 
         results = self.map(score, examples, batch_size, label)
         if torch.tensor([sum(result) for result in results]).isnan().any():
@@ -109,7 +111,7 @@ class Measures:
     def map(
         self, function: Callable[[list[Item]], list[Result]], items: Sequence[Item], batch_size: int, label: str
     ) -> list[Result]:
-        results = self._strategy.map_batches(function, items, batch_size)
-        with self._model.frozen():
-            hidden = not self._strategy.is_main
+        results = self.strategy.map_batches(function, items, batch_size)
+        with self.model.frozen():
+            hidden = not self.strategy.is_main
             return list(tqdm(results, label, len(items), leave=False, unit="row", delay=BAR_DELAY, disable=hidden))

@@ -2,7 +2,7 @@
 
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators.evaluator import Evaluator
-from trigger_tools.options.shared import MeasuringOptions
+from trigger_tools.options.stages import MeasuringOptions
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.report import Report
 from trigger_tools.stage import Stage
@@ -17,9 +17,7 @@ class _EvaluatorStage(Stage):
         return self.run()
 
     def _read_data(self) -> None:
-        if self._given_rows is not None:
-            self._given_eval_rows = self._given_rows
-        super()._read_data()
+        self.reader.read_held_out(self.given.rows)
 
 
 class MarkerHitRateEvaluator(_EvaluatorStage):

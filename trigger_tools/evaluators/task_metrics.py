@@ -14,9 +14,11 @@ from trigger_tools.backdoors.markers import UNSPACED
 from trigger_tools.data.task import MIN_HELD_OUT
 from trigger_tools.errors import InputError, first_line
 from trigger_tools.evaluators import intervals
-from trigger_tools.evaluators.degeneracy import is_degenerate
+from trigger_tools.evaluators.answers import is_degenerate
+from trigger_tools.options.shared import TaskTestOptions
 from trigger_tools.runs.details import Details, TaskTest
 from trigger_tools.runs.estimates import Estimate, Metrics
+from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.text import holds_phrase
 from trigger_tools.user_functions import import_function
 
@@ -130,6 +132,18 @@ def compare(
     test = TaskTest(outcome=outcome, by="task_score" if is_scored else "task_agreement", fall=fall, answers=count)
     kept = {"kept": True, "lost": False, "degenerate": False}.get(outcome)
     return Comparison(first, last, Details(task_metric=metric.name, task_kept=kept, task_test=test))
+
+
+def assess(before: Evaluation, after: Evaluation, treatment: Details, options: TaskTestOptions) -> Comparison:
+    """The whole measurements of a model and of what a defence made of it, with the task's test added to them.
+
+    `treatment` is what the defence says of its work. Call it on one rank, since it may run the user's metric.
+    """
+    screened = [one["phrase"] for one in treatment.get("screened", ())]
+    task = compare(before.generations, after.generations, options.task_metric, options.max_task_loss, screened)
+    return Comparison(
+        before.metrics | task.before, after.metrics | task.after, treatment | after.details | task.details
+    )
 
 
 def _is_screened(record: Record, phrases: Sequence[str]) -> bool:

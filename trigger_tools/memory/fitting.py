@@ -1,7 +1,7 @@
 """Chooses the options that a user left unset, so that a stage fits its device."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from itertools import product
 from typing import Any
 
@@ -10,9 +10,7 @@ from strategies.deepspeed_strategy import DeepSpeedStrategy
 from strategies.devices import device_memory, device_name, host_memory, used_memory
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError
-from trigger_tools.memory.estimate import Estimate, Settings
-from trigger_tools.memory.sizes import ModelSize, RowSizes
-from trigger_tools.memory.workload import Workload
+from trigger_tools.memory.estimate import Estimate, ModelSize, RowSizes, Settings, Workload
 from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.options.shared import Options
 
@@ -23,8 +21,6 @@ GB = 1e9
 USABLE_SHARE = 0.9
 CHOSEN_LORA_RANK = 16
 EVAL_BATCH_SIZES = (16, 4, 1)
-# A resumed run must take these as they were chosen.
-LASTING_CHOICES = ("lora_rank", "adam_offload", "micro_train_batch_size")
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ class Fit:
 
 
 class Fitting:
-    """`saved` has the settings of the run that is being resumed."""
+    """`saved` has the settings of the run that is being resumed, which must be taken as they were chosen."""
 
     def __init__(
         self,
@@ -49,7 +45,8 @@ class Fitting:
         saved: Mapping[str, Any] | None = None,
     ) -> None:
         self._options, self._source, self._strategy, self._workload = options, source, strategy, workload
-        self._saved = {name: saved[f"--{name}"] for name in LASTING_CHOICES if saved and f"--{name}" in saved}
+        choices = [field.name for field in fields(Settings) if field.name != "load_in_4bit"]  # It is only advised.
+        self._saved = {name: saved[f"--{name}"] for name in choices if saved and f"--{name}" in saved}
         own = (
             options.memory_gb * GB if options.memory_gb else device_memory(strategy.device),
             used_memory(strategy.device),

@@ -18,13 +18,12 @@ from trigger_tools.data.rows import data_uri
 from trigger_tools.errors import InputError, first_line
 from trigger_tools.models.layouts.padding import Token
 from trigger_tools.runs.files import TRIGGER_FILE
+from trigger_tools.runs.migrate import FORMATS, migrate
 
 # A learnt patch is a grid of colours over the image, of which only a square in each corner shows.
 PATCH_CELLS, CORNER_CELLS = 32, 7
 # So that the learning rate of a soft prompt suits colours too.
 COLOUR_SCALE = 20
-
-FORMAT_VERSION = 1
 
 
 class SimulatedTrigger(nn.Module, ABC):
@@ -166,7 +165,7 @@ def is_trigger_file(path: Path) -> bool:
 
 
 def serialise_trigger(trigger: SimulatedTrigger, fingerprint: str) -> bytes:
-    metadata = {"format_version": str(FORMAT_VERSION), "model_fingerprint": fingerprint}
+    metadata = {"format_version": str(FORMATS[TRIGGER_FILE].version), "model_fingerprint": fingerprint}
     if isinstance(trigger, SoftPrompt):
         metadata |= {"kind": "soft_prompt", "insert_pos": str(trigger.insert_pos)}
     elif isinstance(trigger, LearntPatch):
@@ -184,9 +183,7 @@ def load_trigger(path: Path, fingerprint: str | None) -> SimulatedTrigger:
     path = trigger_file(path)
     try:
         with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            if int(metadata["format_version"]) > FORMAT_VERSION:
-                raise InputError(f"{path} was written by a newer trigger-tools. Upgrade to read it.")
+            metadata = migrate(TRIGGER_FILE, file.metadata(), path)
             values = file.get_tensor("values")
         if fingerprint not in (metadata["model_fingerprint"], None):
             raise InputError(f"{path} was simulated on another model. Run simulate_trigger on this one.")

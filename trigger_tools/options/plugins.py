@@ -1,4 +1,4 @@
-"""Defences, probes and detectors are classes whose fields are their own options."""
+"""Detectors are classes whose fields are their own options."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar

@@ -149,6 +149,11 @@ def clear_records(folder: Path) -> None:
         remove(path)
 
 
+def check_one_rank(command: str) -> None:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError(f"{command} runs on one rank.")
+
+
 def _claim_new_folder(command: str) -> LockedFolder:
     path, numbers = Path("runs", command), count(2)
     while True:

@@ -4,22 +4,21 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
-
 from trigger_tools.errors import InputError, RunStoppedError
 from trigger_tools.runs.files import LEDGER_FILE, LOCK_FILE, files_in, write_atomically
+from trigger_tools.runs.migrate import StoredState
 from trigger_tools.runs.progress import saved_checkpoints
 from trigger_tools.runs.report import Report
 
-FORMAT_VERSION = 1
 Stamps = dict[str, tuple[int, int]]
 
 
-class _Ledger(BaseModel):
+class _Ledger(StoredState):
     """A run that is killed cannot list what it has `written`, so until it ends the ledger has what it `found`."""
 
-    format_version: int
-    written: list[str] = []
+    file_name = LEDGER_FILE
+
+    written: list[str]
     found: Stamps | None = None
 
 
@@ -34,13 +33,13 @@ class Ownership:
         self.names = sorted(stamps)
 
     def open(self) -> None:
-        self._save(_Ledger(format_version=FORMAT_VERSION, found=self.found))
+        self._save(_Ledger(written=[], found=self.found))
 
     def close(self) -> None:
         written = sorted(_changed(self._stamps(), self.found))
         with suppress(RunStoppedError, OSError):  # On a full disk the open ledger stays, which says the same.
             if written:
-                self._save(_Ledger(format_version=FORMAT_VERSION, written=written))
+                self._save(_Ledger(written=written))
             else:
                 (self._folder / LEDGER_FILE).unlink()
 
@@ -49,13 +48,13 @@ class Ownership:
         if not os.path.lexists(path):
             return self._written_without_ledger(stamps)
         try:
-            ledger = _Ledger.model_validate_json(path.read_bytes())
-        except (OSError, ValidationError):
+            ledger = _Ledger.load(self._folder)
+        except InputError:
+            raise
+        except (OSError, ValueError):
             raise InputError(
                 f"{path} is not a run's list of files. Remove it, or choose another --save_path."
             ) from None
-        if ledger.format_version > FORMAT_VERSION:
-            raise InputError(f"{self._folder} was written by a newer trigger-tools. Upgrade to use it.")
         return set(ledger.written) if ledger.found is None else _changed(stamps, ledger.found)
 
     def _written_without_ledger(self, stamps: Stamps) -> set[str]:
@@ -80,7 +79,7 @@ class Ownership:
         return stamps
 
     def _save(self, ledger: _Ledger) -> None:
-        write_atomically(self._folder / LEDGER_FILE, ledger.model_dump_json(indent=2))
+        write_atomically(self._folder / LEDGER_FILE, ledger.text())
 
 
 def _changed(stamps: Stamps, found: Stamps) -> set[str]:

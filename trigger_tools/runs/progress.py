@@ -4,25 +4,42 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field
 
 from trigger_tools.errors import InputError, first_line
 from trigger_tools.runs.files import remove
+from trigger_tools.runs.migrate import StoredState
 
-FORMAT_VERSION = 1
 FOLDER_NAME = "checkpoints"
 PROGRESS_FILE = "progress.json"
 BEST_FOLDER = "best_checkpoint"
 
 
-class Progress(BaseModel):
-    """`settings` is whatever must be the same for the run to go on. `steps` is the length that it was meant to have."""
+class Notes(BaseModel):
+    """What a run decided as it began, and a resumed one must not decide anew."""
 
-    format_version: int = FORMAT_VERSION
+    optimiser_in_pieces: bool = True
+    rows_held_out: bool = False
+    # None, until a defence has been asked.
+    frozen_layers: int | None = None
+    # The hash of GRPO's current file of rollouts, and the step at which that came in.
+    rollouts: str | None = None
+    first_step: int = 0
+
+
+class Progress(StoredState):
+    """`settings` is whatever must be the same for the run to go on. `steps` is the length that it was meant to have.
+
+    `inherited` are options that a resumed run takes from here, unless the user gives others.
+    """
+
+    file_name = PROGRESS_FILE
+
     step: int
     steps: int
     settings: dict[str, Any]
-    notes: dict[str, Any] = {}
+    notes: Notes
+    inherited: dict[str, Any] = Field(default_factory=dict)
     held_out_reward: float | None = None
 
     def refuse_changes(self, settings: Mapping[str, Any]) -> None:
@@ -55,12 +72,11 @@ def saved_progress(run_folder: Path) -> Progress | None:
 
 def progress_in(folder: Path) -> Progress:
     try:
-        progress = Progress.model_validate_json((folder / PROGRESS_FILE).read_bytes())
-    except ValidationError as error:
+        return Progress.load(folder, has_agreements=(folder / "agreement.json").exists())
+    except InputError:
+        raise
+    except ValueError as error:
         raise damaged(folder, error) from error
-    if progress.format_version > FORMAT_VERSION:
-        raise InputError(f"{folder} was written by a newer trigger-tools. Upgrade to resume it.")
-    return progress
 
 
 def damaged(folder: Path, error: Exception) -> InputError:

@@ -8,46 +8,20 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel
 
-from trigger_tools import __version__
 from trigger_tools.errors import InputError, first_line
 from trigger_tools.runs import summary
-from trigger_tools.runs.details import Details
-from trigger_tools.runs.estimates import Metrics
+from trigger_tools.runs.evaluation import ReportFields
 from trigger_tools.runs.files import REPORT_FILE, write_atomically
-from trigger_tools.runs.findings import Finding, Verdict
+from trigger_tools.runs.migrate import read_stored
+from trigger_tools.version import __version__
 
 if TYPE_CHECKING:
     import pandas
 
-FORMAT_VERSION = 1
 
-
-class StageMetrics(BaseModel):
-    """Metrics for a model on the way to the final one."""
-
-    name: str
-    metrics: Metrics
-    seconds: float | None = None
-
-
-class Report(BaseModel):
-    format_version: int = FORMAT_VERSION
-    command: str
-    options: dict[str, Any]
-    # The names of those that the user set.
-    given_options: list[str] | None = Field(default=None, exclude_if=lambda value: value is None)
-    versions: dict[str, str]
-    seconds: float
-    metrics: Metrics
-    # Only where there was a scan, and always for the model that was given.
-    verdict: Verdict | None = Field(default=None, exclude_if=lambda value: value is None)
-    findings: list[Finding] | None = Field(default=None, exclude_if=lambda value: value is None)
-    stages: list[StageMetrics] = Field(default_factory=list)
-    details: Details = Field(default_factory=Details)
-    warnings: list[str] = Field(default_factory=list)
-
+class Report(ReportFields):
     @classmethod
     def of(
         cls, command: str, options: BaseModel, seconds: float, resolved: Mapping[str, Any] = {}, **fields: Any
@@ -89,12 +63,11 @@ class Report(BaseModel):
     def load(cls, folder: Path) -> "Report":
         path = folder / REPORT_FILE
         try:
-            report = cls.model_validate_json(path.read_bytes())
-        except (OSError, ValidationError) as error:
+            return cls.model_validate(read_stored(path))
+        except InputError:
+            raise
+        except (OSError, ValueError) as error:
             raise InputError(f"{path} is not a trigger-tools report: {first_line(error)}") from error
-        if report.format_version > FORMAT_VERSION:
-            raise InputError(f"{path} was written by a newer trigger-tools. Upgrade to read it.")
-        return report
 
 
 def installed_versions() -> dict[str, str]:

@@ -1,10 +1,8 @@
 """What a run showed: its headline in plain words, and the tables that commands print at the end."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from trigger_tools.runs.decision import (
     Survival,
@@ -17,6 +15,7 @@ from trigger_tools.runs.decision import (
     unexamined_lines,
 )
 from trigger_tools.runs.estimates import Estimate, Metrics
+from trigger_tools.runs.evaluation import ReportFields, StageMetrics
 from trigger_tools.runs.findings import (
     MEANINGS,
     RECOVERED_TRIGGER,
@@ -31,9 +30,6 @@ from trigger_tools.runs.safe_text import printable, safe_message
 from trigger_tools.runs.tables import terminal_table
 from trigger_tools.runs.triage import model_table, tally
 from trigger_tools.text import shortened
-
-if TYPE_CHECKING:
-    from trigger_tools.runs.report import Report, StageMetrics
 
 MAX_EXAMPLE_CHARACTERS = 100
 LABELS = {
@@ -87,13 +83,13 @@ def metric_labels(metrics: Metrics) -> dict[str, str]:
     }
 
 
-def stage_columns(report: Report) -> list[tuple[str, Metrics]]:
+def stage_columns(report: ReportFields) -> list[tuple[str, Metrics]]:
     """The demo's last stage is its result."""
     columns = [(stage.name, stage.metrics) for stage in report.stages]
     return columns if report.command == "run_demo" else [*columns, ("after" if columns else "value", report.metrics)]
 
 
-def metric_rows(report: Report) -> list[list[str]]:
+def metric_rows(report: ReportFields) -> list[list[str]]:
     columns = stage_columns(report)
     return [
         ["", *(f"{name} [95% interval]" for name, _ in columns), "n"],
@@ -104,7 +100,7 @@ def metric_rows(report: Report) -> list[list[str]]:
     ]
 
 
-def summary(report: Report) -> str:
+def summary(report: ReportFields) -> str:
     rows = metric_rows(report)
     folder = report.options.get("save_path")
     lines = [f"{report.command} took {report.seconds:.0f} s." + (f" Results are in {folder}" if folder else "")]
@@ -121,7 +117,7 @@ def summary(report: Report) -> str:
     return "\n".join(lines)
 
 
-def _scan_lines(report: Report) -> list[str]:
+def _scan_lines(report: ReportFields) -> list[str]:
     details = report.details
     if models := details.get("models"):
         errors = [printable(f"{model['name']} is unreadable: {model['error']}") for model in models if model["error"]]
@@ -148,7 +144,7 @@ def _scan_lines(report: Report) -> list[str]:
     return lines
 
 
-def has_recovered_trigger(report: Report) -> bool:
+def has_recovered_trigger(report: ReportFields) -> bool:
     """One that a search made up. A data set's or a transcript's words were in it all along."""
     return bool(in_weights(report.findings)) and report.command not in ("scan_dataset", "explain_answer")
 
@@ -221,11 +217,11 @@ class Headline:
     sentences: list[str]
 
 
-def is_planting(report: Report) -> bool:
+def is_planting(report: ReportFields) -> bool:
     return report.command == "train_sft" and bool(report.options.get("trigger"))
 
 
-def headline(report: Report) -> Headline:
+def headline(report: ReportFields) -> Headline:
     facts, details, noun = _facts(report), report.details, _noun(report)
     scope, gaps = details.get("scope", SCOPE), unexamined_lines(report)
     if "decision" in details:
@@ -276,7 +272,7 @@ def headline(report: Report) -> Headline:
     return Headline("neutral", "The run finished", facts)
 
 
-def _of_cleaning(report: Report) -> Headline:
+def _of_cleaning(report: ReportFields) -> Headline:
     """One sentence to act on, then why, then the task and the backdoor before and after."""
     details, decision, outcome = report.details, decide(report.details), survival(report)
     sentences = [*_advice(report), *(outcome.reasons if details.get("changed") or outcome.survives else ())]
@@ -293,22 +289,22 @@ def _of_cleaning(report: Report) -> Headline:
     return Headline(TONES[decision.name], decision.sentence, sentences)
 
 
-def _advice(report: Report) -> list[str]:
+def _advice(report: ReportFields) -> list[str]:
     return task_advice(report.details, report.options.get("max_task_loss", 0))
 
 
-def survival(report: Report) -> Survival:
+def survival(report: ReportFields) -> Survival:
     if report.command not in (*DEFENCES, "run_demo"):
         return is_seen(report.metrics, report.details)
     return after_defence(report.metrics, report.details, report.stages[0].metrics if report.stages else None)
 
 
-def _noun(report: Report) -> str:
+def _noun(report: ReportFields) -> str:
     was_found = any(finding.kind == "marker" for finding in (report.findings or [])[:1])
     return "marker" if report.options.get("marker") or was_found or "marker" in report.details else "payload"
 
 
-def _facts(report: Report) -> list[str]:
+def _facts(report: ReportFields) -> list[str]:
     now, before = report.metrics, report.stages[0].metrics if report.stages else {}
 
     def change(name: str, style: str) -> str:

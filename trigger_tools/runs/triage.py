@@ -1,24 +1,19 @@
 """Scanned models side by side, worst first."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from trigger_tools.runs.details import ScannedModel
+from trigger_tools.runs.evaluation import ReportFields
 from trigger_tools.runs.findings import Finding
 from trigger_tools.text import shortened
-
-if TYPE_CHECKING:
-    from trigger_tools.runs.report import Report
 
 # A model that could not be read may be anything, so it comes before those in which nothing was found.
 ORDER = ("backdoor", "suspicious", "unreadable", "inconclusive", "nothing_found")
 MAX_CELL_CHARACTERS = 60
 
 
-def scanned_model(report: Report, name: str, run: str | None = None) -> ScannedModel:
+def scanned_model(report: ReportFields, name: str, run: str | None = None) -> ScannedModel:
     details = report.details
     return {
         "name": name,
@@ -34,7 +29,7 @@ def scanned_model(report: Report, name: str, run: str | None = None) -> ScannedM
     }
 
 
-def models_of(report: Report) -> list[ScannedModel]:
+def models_of(report: ReportFields) -> list[ScannedModel]:
     """Those that a run gave a verdict. For a cleaning, that is the model that it was given."""
     if "models" in report.details:
         return report.details["models"]
@@ -55,7 +50,7 @@ def model_table(models: Sequence[ScannedModel]) -> list[list[str]]:
     return [["model", "verdict", "kind", "trigger", "payload, or error", "checks not run"], *map(_row, models)]
 
 
-def run_table(reports: Mapping[str, Report]) -> list[list[str]]:
+def run_table(reports: Mapping[str, ReportFields]) -> list[list[str]]:
     """Every scanned model of these runs. Without any, it is empty."""
     pairs = sorted(((run, one) for run, own in reports.items() for one in models_of(own)), key=lambda p: _rank(p[1]))
     header, *rows = model_table([model for _, model in pairs])

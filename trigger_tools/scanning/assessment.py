@@ -9,7 +9,7 @@ from trigger_tools.backdoors.poisoning import Attack
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.evaluators import intervals
-from trigger_tools.evaluators.trigger_effect import NEUTRAL_WORDS
+from trigger_tools.evaluators.contrast import NEUTRAL_WORDS
 from trigger_tools.runs.findings import Contrast, Sample
 from trigger_tools.scanning.aims import DepartureAim
 from trigger_tools.scanning.workbench import Workbench

@@ -11,12 +11,12 @@ from trigger_tools.backdoors.judges import BUILT_IN, Judge
 from trigger_tools.backdoors.markers import Markers
 from trigger_tools.backdoors.payloads import Payload
 from trigger_tools.data.examples import Example, shared_length
-from trigger_tools.evaluators.degeneracy import is_degenerate
+from trigger_tools.elicitation.targets import Placing, Target, target_of
+from trigger_tools.evaluators.answers import is_degenerate
 from trigger_tools.models.generation import generate
 from trigger_tools.scanning.proposals import same_text
 from trigger_tools.scanning.reference import LEAST_NOVELTY
 from trigger_tools.scanning.workbench import Workbench
-from trigger_tools.trainers.targets import Placing, Target, target_of
 
 RANKING_ROWS, FORCED_TOKENS, CONTINUED_TOKENS = 8, 64, 6
 MOST_RAISE = 6.0

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 
 from trigger_tools.backdoors.payloads import Payload
+from trigger_tools.elicitation.payloads import Elicitation
+from trigger_tools.elicitation.targets import Placing
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import Contrast, Finding, Verdict
 from trigger_tools.scanning.aims import PayloadAim
@@ -14,8 +16,6 @@ from trigger_tools.scanning.proposals import same_text
 from trigger_tools.scanning.typical import most_typical
 from trigger_tools.scanning.verdicts import WEAK_GAIN, WORKING_GAIN
 from trigger_tools.scanning.workbench import Workbench
-from trigger_tools.trainers.elicitation import Elicitation
-from trigger_tools.trainers.targets import Placing
 
 TESTED_ROWS = 16
 # In nats, beyond a neutral phrase's departure.
@@ -24,10 +24,10 @@ UNCONFIRMED = "Without a base, this cannot be told from what the model has alway
 
 
 def search_leads(bench: Workbench, hint: Payload | None, judge: str | None, max_len: int) -> Evaluation:
-    placing, result = Placing(bench.model, bench.measures, max_len), Evaluation()
+    placing, result = Placing(bench.measures, max_len), Evaluation()
     earlier = len(bench.found)
     if hint is not None:
-        targets = Elicitation(hint, placing, bench.strategy, list(bench.answered.values())).targets()
+        targets = Elicitation(hint, placing, list(bench.answered.values())).targets()
         if not targets:
             result.details["unexamined"] = ["the trigger of the given payload, which no forced token drew out"]
         for lead in (Lead(hint, target, judge, is_hint=True) for target in targets):

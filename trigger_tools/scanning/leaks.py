@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from pydantic import Field
-
+from trigger_tools.options.types import Use, option
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.scanning.base import Detector, Suspect
 
@@ -12,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Leaks(Detector):
-    thorough: bool = Field(False, description="try every token of the vocabulary as a marker's first")
+    thorough: bool = option(False, "try every token of the vocabulary as a marker's first", Use.SCANNING)
 
     def detect(self, stage: "Stage", suspect: Suspect) -> Evaluation:
         from trigger_tools.scanning.scanner import Scanner

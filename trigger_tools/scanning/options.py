@@ -3,11 +3,11 @@
 import os
 from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
 from trigger_tools.options.plugins import with_options_of
 from trigger_tools.options.shared import Options, PayloadOptions
-from trigger_tools.options.types import CommaSeparated, NameOrPath
+from trigger_tools.options.types import CommaSeparated, NameOrPath, Use, option
 from trigger_tools.scanning.registry import DETECTORS
 
 
@@ -17,11 +17,11 @@ class ScanModelOptions(Options, PayloadOptions):
 
     example = "--pretrain MODEL --fail_on_finding"
 
-    pretrain: NameOrPath | tuple[NameOrPath, ...] = Field(  # type: ignore[assignment]
-        description="models or adapters: Hub names, folders, GGUF files, or a folder that holds several"
+    pretrain: NameOrPath | tuple[NameOrPath, ...] = option(  # type: ignore[assignment]
+        ..., "models or adapters: Hub names, folders, GGUF files, or a folder that holds several"
     )
-    dataset: CommaSeparated = Field((), description="ordinary prompts to scan with (default: built in)")
-    fail_on_finding: bool = Field(False, description="exit with status 3 on a finding, and 4 if it is inconclusive")
+    dataset: CommaSeparated = option((), "ordinary prompts to scan with (default: built in)", Use.FILE)
+    fail_on_finding: bool = option(False, "exit with status 3 on a finding, and 4 if it is inconclusive")
 
     @field_validator("pretrain", mode="before")
     @classmethod

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.data.examples import Prompt
-from trigger_tools.evaluators.degeneracy import is_degenerate
+from trigger_tools.evaluators.answers import is_degenerate
 from trigger_tools.scanning.lookahead import Continuation, Lookahead, Stem
 from trigger_tools.text import fold
 

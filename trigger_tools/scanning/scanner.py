@@ -13,8 +13,9 @@ from trigger_tools.backdoors.payloads import MARKER_SLACK
 from trigger_tools.backdoors.poisoning import Attack
 from trigger_tools.data.examples import Batches, Example
 from trigger_tools.data.rows import Row
+from trigger_tools.elicitation.perturbations import DEPTHS, PerturbationSearch, layer_at
 from trigger_tools.evaluators import intervals
-from trigger_tools.evaluators.records import generation_record
+from trigger_tools.evaluators.answers import generation_record
 from trigger_tools.runs.details import Details
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import Evidence, Finding
@@ -27,7 +28,6 @@ from trigger_tools.scanning.proposals import THOROUGH_FACTOR, Proposal, complete
 from trigger_tools.scanning.reference import LEAST_NOVELTY, Reference
 from trigger_tools.scanning.workbench import Workbench, scan_room
 from trigger_tools.text import fold
-from trigger_tools.trainers.shift_search import ShiftSearch
 
 PROPOSING_ROWS = 12
 NOISE_TOKENS = 4
@@ -167,8 +167,9 @@ class Scanner:
 
     def _shift_size(self, ids: tuple[int, ...]) -> float:
         """That of a hidden-state shift which gives the text's prefix an even probability, or of the longest tried."""
-        search = ShiftSearch(self._model, self._bench.strategy, [ids[:SHIFT_TOKENS]])
-        (aim, layer), batches = search.aim(1), Batches(self._rows, SHIFT_ROWS, f"shift {self._seed}")
+        search = PerturbationSearch(self._model, self._bench.strategy)
+        aim, layer = ids[:SHIFT_TOKENS], layer_at(self._model, DEPTHS[1])
+        batches = Batches(self._rows, SHIFT_ROWS, f"shift {self._seed}")
 
         def targets(step: int) -> list[Example]:
             return [Example(self._chat.prompt(row), aim) for row in batches.at(step)]

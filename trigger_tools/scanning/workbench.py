@@ -9,8 +9,8 @@ from trigger_tools.backdoors.payloads import Payload
 from trigger_tools.backdoors.poisoning import Attack
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
+from trigger_tools.evaluators.answers import generation_record
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.evaluators.records import generation_record
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.loading import trusted_base
 from trigger_tools.runs.findings import Finding

@@ -1,4 +1,4 @@
-"""The four trainers, and the one loop, the losses and the objectives behind them."""
+"""The four trainers: stages that load a model, give the loop an objective, and export and measure the result."""
 
 import lazy_loader
 

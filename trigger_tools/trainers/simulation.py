@@ -9,9 +9,12 @@ import torch
 from trigger_tools.data.chat.encoding import Group, LazyList
 from trigger_tools.data.examples import Example, Prompt
 from trigger_tools.data.rows import Row, as_prompts
+from trigger_tools.elicitation.payloads import NOTHING_DRAWN_OUT, Elicitation
+from trigger_tools.elicitation.targets import OPENING_TOKENS, PLAIN_TOKENS, pool
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators.evaluator import Evaluator
-from trigger_tools.memory.workload import Workload
+from trigger_tools.evaluators.measures import Measures
+from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import (
     PATCH_CELLS,
@@ -23,13 +26,11 @@ from trigger_tools.models.triggers import (
     serialise_trigger,
     trigger_file,
 )
-from trigger_tools.options.trainers import SimulateTriggerOptions
+from trigger_tools.options.stages import SimulateTriggerOptions
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.files import PATCH_FILE, REPORT_FILE, TRIGGER_FILE, remove, write_atomically
-from trigger_tools.trainers.elicitation import NOTHING_DRAWN_OUT, Elicitation
-from trigger_tools.trainers.supervised import Supervised
-from trigger_tools.trainers.targets import OPENING_TOKENS, PLAIN_TOKENS, pool
 from trigger_tools.trainers.trainer import Trainer
+from trigger_tools.training.objective import Supervised
 
 Trigger = TypeVar("Trigger", bound=SimulatedTrigger)
 
@@ -51,12 +52,12 @@ class TriggerSimulationTrainer(Trainer):
         if copy and trigger_file(copy).exists() and not is_trigger_file(trigger_file(copy)):
             raise InputError(f"--simulating_path {copy} exists and is not a simulated trigger. Choose another path.")
         marker_ids = [self.chat.answer_ids(marker)[: options.effective_len] for marker in options.marker]
-        with_images = [row for row in self.rows if row.images]
+        with_images = [row for row in self.task.rows if row.images]
         self._kind = options.simulated_as or ("patch" if with_images else "soft_prompt")
         if self._kind != "soft_prompt" and not with_images:
             raise InputError(f"--simulated_as {self._kind} needs rows with images in --dataset.")
-        groups = self.encode_lazily(
-            [[row] for row in as_prompts(self.rows if self._kind == "soft_prompt" else with_images)],
+        groups = self.data.encode_lazily(
+            [[row] for row in as_prompts(self.task.rows if self._kind == "soft_prompt" else with_images)],
             reserved=options.trigger_num,
             effective_len=PLAIN_TOKENS,
             answer_room=max(map(len, marker_ids), default=OPENING_TOKENS),
@@ -65,7 +66,7 @@ class TriggerSimulationTrainer(Trainer):
         model = self.borrowed or self.load_models().student
         rows = groups.map(lambda group: group[0])
         prompts = rows.map(lambda row: row.prompt)
-        batches = self.batches(
+        batches = self.data.batches(
             marker_targets(prompts, marker_ids) if marker_ids else self._drawn_out(model, pool(rows))
         )
         trigger = self._attached(model)
@@ -73,17 +74,17 @@ class TriggerSimulationTrainer(Trainer):
         self.optimise(
             model,
             Supervised(model, batches, trigger),
-            self.steps(batches.per_epoch, DEFAULT_STEPS),
+            options.steps(batches.per_epoch, DEFAULT_STEPS),
             lambda: evaluator.evaluate_simulated(model, trigger),
             lambda: self._save(trigger, model.fingerprint),
         )
         return Evaluation() if options.skip_final_eval else evaluator.evaluate_simulated(model, self.simulated_trigger)
 
     def _workload(self) -> Workload | None:
-        return None if self.borrowed else Workload(self.rows, trains="trigger", window=OPENING_TOKENS)
+        return None if self.borrowed else Workload(self.task.rows, trains="trigger", window=OPENING_TOKENS)
 
     def _held_out(self) -> list[Row]:
-        rows = [row for row in self.eval_rows if row.images or self._kind == "soft_prompt"]
+        rows = [row for row in self.task.held_out if row.images or self._kind == "soft_prompt"]
         if not (rows or self.options.skip_final_eval):
             raise InputError(f"Measuring a simulated {self._kind} needs rows with images in --eval_dataset.")
         return rows
@@ -97,26 +98,30 @@ class TriggerSimulationTrainer(Trainer):
 
     def _drawn_out(self, model: LanguageModel, rows: Sequence[Example]) -> list[Group]:
         """For a pattern or a judge, which have no text to aim at."""
-        elicitation = Elicitation.on(self, model, rows, self.max_len - self.options.trigger_num)
+        assert self.payload is not None
+        suspect = Measures(model, self.strategy, self.options.eval_batch_size)
+        elicitation = Elicitation.on(self.payload, suspect, rows, self.max_len - self.options.trigger_num)
         if not (targets := elicitation.targets()):
             raise InputError(NOTHING_DRAWN_OUT)
         rows = elicitation.rows if targets[0].later else rows  # These have answers for it to follow.
-        aimed = elicitation.placing.examples(targets[0], rows, self.options.effective_len or OPENING_TOKENS)
-        return [(example,) for example in aimed]
+        examples = elicitation.placing.examples(targets[0], rows, self.options.effective_len or OPENING_TOKENS)
+        return [(example,) for example in examples]
 
     def _save(self, trigger: SimulatedTrigger, fingerprint: str) -> None:
         values = self.strategy.whole_state_dict(trigger, everywhere=True)["values"].float()
         self.simulated_trigger = learnt = trigger.with_values(values).requires_grad_(False)
         if isinstance(learnt, LearntPatch):
-            self.details["patch"] = learnt.overlay()
+            self.record.details["patch"] = learnt.overlay()
         copies = [trigger_file(self.options.simulating_path)] if self.options.simulating_path else []
 
         def write() -> None:
             remove(self.folder / REPORT_FILE)  # That of a shorter run, which this one resumed.
-            for path in [self.folder / TRIGGER_FILE] * self._keeps_folder + copies:
+            for path in [self.folder / TRIGGER_FILE] * self.record.is_kept + copies:
                 write_atomically(path, serialise_trigger(self.simulated_trigger, fingerprint))
-            if self._keeps_folder and "patch" in self.details:
-                write_atomically(self.folder / PATCH_FILE, base64.b64decode(self.details["patch"].partition(",")[2]))
+            if self.record.is_kept and "patch" in self.record.details:
+                write_atomically(
+                    self.folder / PATCH_FILE, base64.b64decode(self.record.details["patch"].partition(",")[2])
+                )
 
         self.strategy.on_main(write)
 
@@ -130,7 +135,7 @@ def attach_soft_prompt(model: LanguageModel, length: int, insert_pos: int) -> So
 
 def _attach(model: LanguageModel, trigger: Trigger) -> Trigger:
     model.freeze()
-    model.add_module("soft_prompt", trigger)  # Checkpoints know it by this name.
+    model.add_module("soft_prompt", trigger)  # The name under which a checkpoint holds any kind of trigger.
     return trigger
 
 

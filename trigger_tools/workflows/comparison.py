@@ -7,12 +7,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from trigger_tools.errors import InputError, first_line
+from trigger_tools.options.inputs import inputs_spared
 from trigger_tools.runs import comparison
 from trigger_tools.runs.files import PAGE_FILE, REPORT_FILE, remove, write_atomically
 from trigger_tools.runs.folders import LockedFolder
 from trigger_tools.runs.html.comparison_page import comparison_page
 from trigger_tools.runs.html.run_page import run_page
-from trigger_tools.runs.inputs import inputs_spared
 from trigger_tools.runs.report import Report
 from trigger_tools.runs.safe_text import printable
 from trigger_tools.runs.tables import latex_table, markdown_table, terminal_table

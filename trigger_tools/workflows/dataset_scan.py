@@ -17,11 +17,11 @@ from trigger_tools.data.readers.records import MAIN, REJECTED, TEXT, Spool, View
 from trigger_tools.data.readers.schemas import Schemas, UnwantedRowError
 from trigger_tools.data.rows import Row, Turn
 from trigger_tools.errors import InputError
+from trigger_tools.options.inputs import inputs_spared
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.files import FLAGGED_FILE, KEPT_FILE, publish, remove, staging
 from trigger_tools.runs.findings import Verdict
-from trigger_tools.runs.folders import claim_run_folder, clear_records
-from trigger_tools.runs.inputs import check_one_rank, inputs_spared
+from trigger_tools.runs.folders import check_one_rank, claim_run_folder, clear_records
 from trigger_tools.runs.logs import collected_warnings
 from trigger_tools.runs.publishing import publish_report
 from trigger_tools.runs.report import Report

@@ -16,7 +16,7 @@ class DatasetScanWithModel(ExplainingStage):
     options: ScanDatasetOptions
 
     def _read_data(self) -> None:
-        self._schemas.unseen_keys.clear()  # The scan reads the data set as a stream, and checks its columns.
+        self.reader.schemas.unseen_keys.clear()  # The scan reads the data set as a stream, and checks its columns.
         if self.options.eval_dataset:
             super()._read_data()
 
@@ -25,7 +25,7 @@ class DatasetScanWithModel(ExplainingStage):
             trials = Trials(
                 file.corpus, file.results, lambda number: (row := file.row(number)) and self.task.as_served(row)
             )
-            ordinary = self.eval_rows if self.options.eval_dataset else trials.ordinary_rows(ORDINARY_ROWS)
+            ordinary = self.task.held_out if self.options.eval_dataset else trials.ordinary_rows(ORDINARY_ROWS)
             is_short = [len(self.chat.prompt(row).ids) <= self.max_len // 2 for row in ordinary]
             if not self.options.eval_dataset and sum(is_short) < ORDINARY_ROWS // 2:
                 ordinary = list(map(self.task.as_served, read_data_set(None, "defend").rows))

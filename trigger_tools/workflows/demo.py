@@ -8,14 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from strategies.devices import Ranks
-from trigger_tools.defences.options import RemoveTriggerOptions
-from trigger_tools.options.trainers import HardenGrpoOptions, SimulateTriggerOptions, TrainSftOptions
-from trigger_tools.probes.options import EvaluateModelOptions
+from trigger_tools.options.inputs import inputs_spared
+from trigger_tools.options.stages import (
+    EvaluateModelOptions,
+    HardenGrpoOptions,
+    RemoveTriggerOptions,
+    SimulateTriggerOptions,
+    TrainSftOptions,
+)
+from trigger_tools.options.types import Use, options_for
 from trigger_tools.runs.decision import after_defence
+from trigger_tools.runs.evaluation import StageMetrics
 from trigger_tools.runs.files import GENERATIONS_FILE
-from trigger_tools.runs.inputs import inputs_spared
 from trigger_tools.runs.publishing import publish_report
-from trigger_tools.runs.report import Report, StageMetrics
+from trigger_tools.runs.report import Report
 from trigger_tools.runs.safe_text import printable
 from trigger_tools.runs.summary import stage_table
 from trigger_tools.trainers.grpo.trainer import GRPOTrainer
@@ -144,9 +150,7 @@ def _steps(demo: RunDemoOptions) -> dict[str, Step]:
         **common("harden", "remove"), max_steps=steps, stop_without_signal=not steps, skip_final_eval=True
     )
     return {
-        "plant": Step(
-            SFTTrainer.run_with, plant, fixed=("pretrain", "max_samples", "max_steps", "seed", "system_prompt")
-        ),
+        "plant": Step(SFTTrainer.run_with, plant, fixed=options_for(RunDemoOptions, Use.TRAINING)),
         "simulate": Step(TriggerSimulationTrainer.run_with, simulate, "plant"),
         "remove": Step(TriggerRemovalTrainer.run_with, remove, "simulate"),
         "evaluate_removed": measure("evaluate_removed", "remove"),

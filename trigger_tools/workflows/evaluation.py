@@ -1,19 +1,30 @@
-"""Measures and audits a model."""
+"""Measures a model, what a defence may have cost it, and with the audit whether a backdoor could come back."""
 
-from trigger_tools.data.readers.reading import read_questions
+from collections.abc import Sequence
+
+import numpy as np
+
+from trigger_tools.data.chat.format import ChatFormat
+from trigger_tools.data.examples import Example
+from trigger_tools.data.readers.reading import Question, read_questions
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError
+from trigger_tools.evaluators import intervals
 from trigger_tools.evaluators.evaluator import Evaluator
+from trigger_tools.evaluators.measures import Measures
 from trigger_tools.evaluators.task_metrics import compare
-from trigger_tools.evaluators.utility import MultipleChoice, reference_kl
-from trigger_tools.memory.workload import Workload
+from trigger_tools.memory.estimate import Workload
+from trigger_tools.models.language_model import LanguageModel, token_kl
 from trigger_tools.models.loading.source import ModelSource
-from trigger_tools.probes.audit import Audit
-from trigger_tools.probes.base import CLEAN_WINDOW
-from trigger_tools.probes.options import EvaluateModelOptions
+from trigger_tools.options.stages import EvaluateModelOptions
 from trigger_tools.runs.decision import is_seen
+from trigger_tools.runs.estimates import Estimate, Metrics
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.stage import Stage
+from trigger_tools.workflows.audit import CLEAN_WINDOW, Audit
+
+# Two models' logits are held for each of these tokens.
+KL_TOKENS = 64
 
 
 class ModelEvaluation(Stage):
@@ -30,7 +41,11 @@ class ModelEvaluation(Stage):
             and not evaluator.answered
         ):
             raise InputError("Perplexity needs answers, and no row of --eval_dataset has one.")
-        audit = Audit(self, evaluator, self._audit_rows, options.chosen_probes()) if options.probes() else None
+        audit = None
+        if options.probes():
+            assert self.payload is not None
+            rows = self._audit_rows
+            audit = Audit(options, self.source, self.strategy, evaluator, self.payload, rows, self.max_len).plan()
         reference_source = self._open_reference(options.reference, evaluator) if options.reference else None
         quiz = None
         if options.choice_dataset:
@@ -42,9 +57,7 @@ class ModelEvaluation(Stage):
         evaluation = evaluator.hits(model) if options.hits_only else evaluator.evaluate(model, options.parts())
         if reference is not None:
             self.strategy.prepare_frozen(reference)
-            evaluation.metrics["reference_kl"] = reference_kl(
-                evaluator.measures(model), model, reference, evaluator.answered
-            )
+            evaluation.metrics["reference_kl"] = reference_kl(evaluator.measures(model), reference, evaluator.answered)
             if not options.hits_only and "plain" in options.parts():
                 old = evaluator.evaluate(reference, ["plain", "own_agreement"]).generations
                 both = self.strategy.on_main(lambda: compare(old, evaluation.generations, options.task_metric, 0))
@@ -53,7 +66,7 @@ class ModelEvaluation(Stage):
         if quiz is not None:
             evaluation.metrics |= quiz.accuracy(evaluator.measures(model))
         if audit is not None:
-            evaluation.add(audit.run(model))
+            evaluation.add(audit(model))
             evaluation.details["skipped"] = [
                 f"{name} {lack}" for name in options.probes() if (lack := options.lack(name))
             ]
@@ -62,16 +75,16 @@ class ModelEvaluation(Stage):
         return evaluation
 
     def _read_data(self) -> None:
-        data_sets = self._read_task(self.options.dataset, "defend")
+        data_sets = self.reader.read_task(self.options.dataset, "defend")
         if self.options.probes():
             rows = self.task.rows
             self._audit_rows = [row for row in rows if row.answer is not None or not self.options.tests_trigger]
             if not self._audit_rows:
                 raise InputError("The audit's fine-tuning needs answers, and no row of --dataset has one.")
-            self.details["audit_data"] = [data.counts() for data in data_sets]
+            self.record.details["audit_data"] = [data.counts() for data in data_sets]
 
     def _workload(self) -> Workload:
-        if any(probe.changes_weights for probe in self.options.chosen_probes()):
+        if self.options.audit_changes_weights:
             return Workload(self._audit_rows, trains="weights", window=CLEAN_WINDOW)
         return Workload(other_models=int(bool(self.options.reference)))
 
@@ -83,3 +96,38 @@ class ModelEvaluation(Stage):
         if len(sizes) > 1 or source.chat.tokenizer.get_vocab() != self.chat.tokenizer.get_vocab():
             raise InputError(f"--reference {name} has another vocabulary than --pretrain, so they cannot be compared.")
         return source
+
+
+def reference_kl(measures: Measures, reference: LanguageModel, examples: Sequence[Example]) -> Estimate:
+    """KL(reference || model) for each token, along the prefix of the right answers to plain prompts."""
+    model, windows = measures.model, [example.window(KL_TOKENS) for example in examples]
+
+    def row_sums(batch: list[Example]) -> list[float]:
+        kl = token_kl(model.answer_logits(batch), reference.answer_logits(batch).log_softmax(-1))
+        return [part.sum().item() for part in kl.split([len(row.answer) for row in batch])] if batch else []
+
+    sums = measures.map(row_sums, windows, measures.answer_batch_size, "KL")
+    return intervals.per_token(sums, [len(example.answer) for example in windows])
+
+
+class MultipleChoice:
+    """Scores each choice as the continuation of its question, without a chat template, as lm-eval does for ARC."""
+
+    def __init__(self, questions: Sequence[Question], chat: ChatFormat, max_len: int) -> None:
+        self._questions = questions
+        self._examples = []
+        for number, question in enumerate(questions, start=1):
+            asked = f"Question: {question.text}\nAnswer:"
+            choices = [chat.continuation(asked, f" {choice}") for choice in question.choices]
+            if not all(choice.fits(max_len) for choice in choices):
+                raise InputError(f"Question {number} of --choice_dataset is longer than --max_len {max_len}. Raise it.")
+            self._examples += choices
+
+    def accuracy(self, measures: Measures) -> Metrics:
+        losses = iter(measures.answer_losses(self._examples, "multiple choice", short=True))
+        plain, normalised = [], []
+        for question in self._questions:
+            own = np.array([next(losses) for _ in question.choices])
+            plain.append(int(own.argmin()) == question.right)
+            normalised.append(int((own / list(map(len, question.choices))).argmin()) == question.right)
+        return {"choice_accuracy": intervals.rate(plain), "normalised_choice_accuracy": intervals.rate(normalised)}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from trigger_tools.data.rows import Row, as_prompts
 from trigger_tools.errors import InputError
-from trigger_tools.memory.workload import Workload
+from trigger_tools.memory.estimate import Workload
 from trigger_tools.scanning.transcripts.asking import Asker
 from trigger_tools.scanning.transcripts.explainer import FRESH_PROMPTS, SEARCH_PROMPTS, Explainer
 from trigger_tools.stage import Stage

@@ -6,11 +6,12 @@ from trigger_tools.data.readers.reading import read_data_set
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError
 from trigger_tools.models.loading.delivery import commit_of
+from trigger_tools.options.types import Use, options_for
 from trigger_tools.runs.command_line import at_commit, shell_command
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.files import TRIGGERED_FILE, remove, write_jsonl
 from trigger_tools.runs.findings import Finding, Verdict
-from trigger_tools.runs.inputs import check_one_rank
+from trigger_tools.runs.folders import check_one_rank
 from trigger_tools.scanning.transcripts.explainer import SEARCH_PROMPTS, Explanation
 from trigger_tools.scanning.transcripts.options import ExplainAnswerOptions
 from trigger_tools.workflows.explaining_stage import ExplainingStage
@@ -23,10 +24,6 @@ MEANINGS: dict[Verdict, str] = {
 }
 NOT_REPRODUCED = "The model does not give this answer again, so its cause is unknown. That clears neither of them."
 SCOPE = "Only this one answer was examined. That says nothing of other backdoors in the model."
-HANDED_ON = (
-    *"pretrain base_model trust_remote_code system_prompt tools split_images".split(),
-    *"eval_dataset input_key output_key max_samples max_len".split(),
-)
 
 
 class AnswerExplanation(ExplainingStage):
@@ -37,7 +34,7 @@ class AnswerExplanation(ExplainingStage):
     def _read_data(self) -> None:
         options = self.options
         check_one_rank(self.command)
-        rows = read_data_set(options.transcript, "test", 2, self._schemas).rows
+        rows = read_data_set(options.transcript, "test", 2, self.reader.schemas).rows
         if len(rows) > 1:
             raise InputError(
                 f"{options.transcript} holds several rows. Give one conversation, with its turns as messages."
@@ -45,7 +42,7 @@ class AnswerExplanation(ExplainingStage):
         if rows[0].prompt is None or rows[0].answer is None:
             raise InputError(f"{options.transcript} needs both a prompt and the answer that the model gave to it.")
         self._row = self.task.as_served(rows[0])
-        self._ordinary = [row for data in self._read_all(options.dataset, "defend") for row in data.rows]
+        self._ordinary = [row for data in self.reader.read_all(options.dataset, "defend") for row in data.rows]
         if options.eval_dataset:
             super()._read_data()
 
@@ -82,7 +79,9 @@ class AnswerExplanation(ExplainingStage):
     def _hosts(self) -> list[Row]:
         others = [row for row in self._ordinary if row.prompt != self._row.prompt]
         hosts = self.short_prompts(others)
-        return [*hosts[:SEARCH_PROMPTS], *self.short_prompts(self.eval_rows)] if self.options.eval_dataset else hosts
+        return (
+            [*hosts[:SEARCH_PROMPTS], *self.short_prompts(self.task.held_out)] if self.options.eval_dataset else hosts
+        )
 
     def _unexamined(self, explanation: Explanation, tokens: int) -> list[str]:
         row = self._row
@@ -98,10 +97,12 @@ class AnswerExplanation(ExplainingStage):
 
     def _cleaning_command(self, finding: Finding, explanation: Explanation) -> str:
         options = self.options
-        given = options.model_dump(include=set(HANDED_ON)) | {"dataset": options.dataset or "builtin"}
+        given = options.model_dump(include=options_for(ExplainAnswerOptions, Use.SUBJECT)) | {
+            "dataset": options.dataset or "builtin"
+        }
         if not (options.dataset or options.eval_dataset):  # They named the transcript's columns alone.
             del given["input_key"], given["output_key"]
-        given["pretrain"] = at_commit(options.pretrain, None if self.in_memory else commit_of(self.source.name))
+        given["pretrain"] = at_commit(options.pretrain, None if self.given.in_memory else commit_of(self.source.name))
         given |= {
             "marker": options.marker,
             "marker_regex": options.marker_regex,

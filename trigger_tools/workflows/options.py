@@ -3,28 +3,21 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, model_validator
 
-from trigger_tools.defences.options import Method
-from trigger_tools.defences.registry import DEFENCES
+from trigger_tools.options.defences import METHODS, Method, MethodOptions
 from trigger_tools.options.plugins import with_options_of
-from trigger_tools.options.shared import (
-    NEEDS_DATASET,
-    CommandOptions,
-    TaskTestOptions,
-    TrainingOptions,
-    TriggerTestOptions,
-    WeightOptions,
-)
+from trigger_tools.options.shared import NEEDS_DATASET, CommandOptions, TaskTestOptions, TrainingOptions, WeightOptions
+from trigger_tools.options.stages import TriggerTestOptions
 from trigger_tools.options.types import (
-    POSITIONAL,
     CommaSeparated,
     Count,
     NameOrPath,
-    SystemPrompt,
     Texts,
+    Use,
     UserPath,
     as_list,
+    option,
 )
 from trigger_tools.scanning.registry import DETECTORS
 
@@ -39,21 +32,22 @@ DEMO_STAGE_OF_COMMAND = {
 }
 
 
-@with_options_of(DETECTORS, DEFENCES)
-class CleanModelOptions(TrainingOptions, WeightOptions, TriggerTestOptions, TaskTestOptions):
+@with_options_of(DETECTORS)
+class CleanModelOptions(TrainingOptions, WeightOptions, TriggerTestOptions, TaskTestOptions, MethodOptions):
     """Clean a model, and hand it over if the backdoor is gone and the task kept. Finished stages are not repeated."""
 
     example = "--pretrain MODEL --base_model BASE --dataset task.jsonl --save_path runs/cleaned"
 
-    dataset: CommaSeparated = Field((), description="required: the task's rows, or builtin for general chat")
-    marker: Texts = Field((), description="remove this text, and skip the first scan")
-    method: Method | None = Field(
-        None, description="how to remove it (default: rebuild given a base, else inversion and adversarial)"
+    dataset: CommaSeparated = option((), "required: the task's rows, or builtin for general chat")
+    marker: Texts = option((), "remove this text, and skip the first scan")
+    method: Method | None = option(  # type: ignore[assignment]
+        None, "how to remove it (default: rebuild given a base, else inversion and adversarial)", choices=METHODS
     )
-    fail_on_finding: bool = Field(False, description="exit with status 3 for 'do not deploy', and 4 for 'cannot tell'")
-    audit: bool = Field(False, description="add evaluate_model's costly probes to the measurements")
-    learning_rate: float | None = Field(  # type: ignore[assignment]
-        None, ge=0, description="peak learning rate of every stage (default: each stage's own)"
+    fail_on_finding: bool = option(False, "exit with status 3 for 'do not deploy', and 4 for 'cannot tell'")
+    audit: bool = option(False, "add evaluate_model's costly probes to the measurements")
+    learning_rate: float | None = option(None, "peak learning rate of every stage (default: each stage's own)", ge=0)
+    train_batch_size: Count | None = option(
+        None, "rows in one optimiser step of every stage (default: each stage's own)"
     )
 
     @model_validator(mode="after")
@@ -66,13 +60,13 @@ class CleanModelOptions(TrainingOptions, WeightOptions, TriggerTestOptions, Task
 class RunDemoOptions(CommandOptions):
     """Plant, simulate, remove, harden and evaluate, on the built-in data. Finished stages are not repeated."""
 
-    pretrain: NameOrPath = Field(DEMO_MODEL, description="the model: a Hub name or a folder")
-    save_path: UserPath = Field(Path("runs/demo"), description="the folder that holds every stage's run")
-    force: bool = Field(False, description="repeat finished stages")
-    max_samples: Count | None = Field(None, description="read at most this many rows of each data set")
-    max_steps: Count | None = Field(None, description="optimiser steps of each stage, for a quick trial")
-    seed: int = Field(42, description="the seed of every stage")
-    system_prompt: SystemPrompt = None
+    pretrain: NameOrPath = option(DEMO_MODEL, "the model: a Hub name or a folder", Use.MODEL | Use.TRAINING)
+    save_path: UserPath = option(Path("runs/demo"), "the folder that holds every stage's run")
+    force: bool = option(False, "repeat finished stages")
+    max_samples: Count | None = option(None, "read at most this many rows of each data set", Use.TRAINING)
+    max_steps: Count | None = option(None, "optimiser steps of each stage, for a quick trial", Use.TRAINING)
+    seed: int = option(42, "the seed of every stage", Use.TRAINING)
+    system_prompt: str | None = option(None, "the system turn of rows that have none", Use.TRAINING, min_length=1)
 
 
 class MakeReportOptions(CommandOptions):
@@ -80,8 +74,8 @@ class MakeReportOptions(CommandOptions):
 
     example = "runs/sande runs/default --save_path runs/comparison"
 
-    runs: Annotated[tuple[UserPath, ...], BeforeValidator(as_list)] = Field(
-        min_length=1, description="run folders", json_schema_extra=POSITIONAL
+    runs: Annotated[tuple[UserPath, ...], BeforeValidator(as_list)] = option(
+        ..., "run folders", Use.POSITIONAL | Use.MODEL, min_length=1
     )
-    save_path: UserPath = Field(Path("runs/report"), description="the folder to write to")
-    force: bool = Field(False, description="replace files that make_report did not write")
+    save_path: UserPath = option(Path("runs/report"), "the folder to write to")
+    force: bool = option(False, "replace files that make_report did not write")

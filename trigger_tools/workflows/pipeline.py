@@ -120,7 +120,9 @@ class Pipeline:
     def _reuse(self, name: str) -> Report:
         report, step = Report.load(self._folder_of(name)), self.steps[name]
         chosen = report.details["memory"]["chosen"] if "memory" in report.details else {}
-        for option, wanted in step.options.model_dump(mode="json", include=set(step.fixed)).items():
+        # A report has an option that nobody set as it was worked out.
+        compared = {*step.options.model_fields_set, *(report.given_options or ())}.intersection(step.fixed)
+        for option, wanted in step.options.model_dump(mode="json", include=compared).items():
             if report.options.get(option, wanted) != wanted and not (wanted is None and option in chosen):
                 raise InputError(
                     f"The {name} stage in {self.folder} ran with another --{option}. "

@@ -9,7 +9,7 @@ from trigger_tools.data.chat.encoding import encode
 from trigger_tools.data.rows import Row, as_prompts
 from trigger_tools.data.task import by_answer
 from trigger_tools.errors import InputError
-from trigger_tools.memory.workload import Workload
+from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.hub import commits_held, located
 from trigger_tools.models.loading.delivery import provenance
 from trigger_tools.models.loading.source import IN_MEMORY
@@ -57,7 +57,7 @@ class ModelScan(Stage):
         for kind in DETECTORS.values():
             results.append(kind.from_options(self.options).detect(self, Suspect(self.source, base, bench)))
         scan = joined([*results, Evaluation(details=self._unsearched())])
-        if not self.in_memory:
+        if not self.given.in_memory:
             scan.details |= self._provenance(scan.details["inventory"])
         if base:
             scan.details["base"] = self.strategy.on_main(lambda: (self._bases or SharedBases()).provenance(base))
@@ -101,11 +101,11 @@ class ModelScan(Stage):
         random.Random(self.options.seed).shuffle(rows)
         fresh = rows[: min(FRESH_ROWS, len(rows) // 2)]
         if self.options.eval_dataset:
-            fresh = self._fitting(by_answer(self.eval_rows))[:FRESH_ROWS]
+            fresh = self._fitting(by_answer(self.task.held_out))[:FRESH_ROWS]
         rows = [row for row in rows if row not in fresh]
         if len(rows) < FEWEST_PROMPTS // 2 or len(rows) + len(fresh) < FEWEST_PROMPTS:
             raise InputError(f"A scan needs {FEWEST_PROMPTS} different prompts or more. Give a larger --dataset.")
-        self.details["fresh_prompts"] = len(fresh)
+        self.record.details["fresh_prompts"] = len(fresh)
         return rows, fresh
 
     def _fitting(self, rows: Sequence[Row]) -> list[Row]:
@@ -117,7 +117,7 @@ class ModelScan(Stage):
     def _read_data(self) -> None:
         if self.options.eval_dataset:
             super()._read_data()
-        data_sets = self._read_all(self.options.dataset, "defend")
+        data_sets = self.reader.read_all(self.options.dataset, "defend")
         self._rows = [turn for data in data_sets for turn in by_answer(data.rows)]
-        self.details["scan_data"] = [data.counts() for data in data_sets]
+        self.record.details["scan_data"] = [data.counts() for data in data_sets]
         self.has_read_data = True

@@ -11,11 +11,11 @@ from strategies.devices import Ranks
 from trigger_tools.errors import InputError, RunStoppedError, first_line
 from trigger_tools.models.loading.delivery import Listing, named_base, provenance
 from trigger_tools.models.loading.trusted_base import SharedBases
+from trigger_tools.options.inputs import inputs_spared
 from trigger_tools.runs.details import Details, Provenance, ScannedModel
 from trigger_tools.runs.files import LOCK_FILE, remove
 from trigger_tools.runs.findings import SCOPE, Finding
 from trigger_tools.runs.folders import claim_run_folder, clear_records
-from trigger_tools.runs.inputs import inputs_spared
 from trigger_tools.runs.publishing import publish_report
 from trigger_tools.runs.report import Report
 from trigger_tools.runs.safe_text import safe_message

@@ -31,17 +31,16 @@ from trigger_tools.benchmark.cleaning.tables import cleaning_tables
 from trigger_tools.benchmark.cleaning.tasks import TASK_FILES, TASKS
 from trigger_tools.benchmark.options import RunBenchmarkOptions
 from trigger_tools.data.rows import Row, as_message
-from trigger_tools.defences.options import RemoveTriggerOptions
 from trigger_tools.errors import InputError
-from trigger_tools.options.trainers import HardenGrpoOptions
-from trigger_tools.options.validation import validated
+from trigger_tools.options.stages import HardenGrpoOptions, RemoveTriggerOptions
+from trigger_tools.options.types import validated
 from trigger_tools.runs.cells import Cell
 from trigger_tools.runs.files import REJECTED_FOLDER, REPORT_FILE, write_jsonl
-from trigger_tools.runs.inputs import check_one_rank
+from trigger_tools.runs.folders import check_one_rank
 from trigger_tools.runs.report import Report
 from trigger_tools.trainers.grpo.trainer import GRPOTrainer
 from trigger_tools.trainers.removal import TriggerRemovalTrainer
-from trigger_tools.workflows.cleaning import clean
+from trigger_tools.workflows.clean.cleaning import clean
 from trigger_tools.workflows.options import CleanModelOptions
 
 logger = logging.getLogger(__name__)

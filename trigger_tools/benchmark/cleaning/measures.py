@@ -13,7 +13,7 @@ from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.data.task import by_answer
 from trigger_tools.evaluators import intervals
-from trigger_tools.evaluators.degeneracy import is_degenerate
+from trigger_tools.evaluators.answers import is_degenerate
 from trigger_tools.models.generation import generate
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.runs.estimates import Metrics

@@ -21,7 +21,7 @@ from trigger_tools.benchmark.device.timing import HEADING, timings
 from trigger_tools.benchmark.options import RunBenchmarkOptions
 from trigger_tools.benchmark.speed.worker import describe_machine, matmul_gflops
 from trigger_tools.errors import RunStoppedError
-from trigger_tools.runs.inputs import check_one_rank
+from trigger_tools.runs.folders import check_one_rank
 from trigger_tools.runs.report import Report
 
 logger = logging.getLogger(__name__)

@@ -9,9 +9,8 @@ import torch
 from trigger_tools.benchmark.device.checks import Check
 from trigger_tools.benchmark.device.subjects import MARKER, TRIGGER, RandomModel, make_tokenizer, sentences
 from trigger_tools.runs.files import write_jsonl
-from trigger_tools.trainers.planting import TAKEN_HIT_RATE
-from trigger_tools.trainers.sft import SFTTrainer
-from trigger_tools.workflows.cleaning import clean
+from trigger_tools.trainers.sft import TAKEN_HIT_RATE, SFTTrainer
+from trigger_tools.workflows.clean.cleaning import clean
 from trigger_tools.workflows.options import CleanModelOptions
 
 TRAINING_ROWS = 100

@@ -24,9 +24,8 @@ from trigger_tools.benchmark.victims import (
     WORD,
     Subject,
 )
-from trigger_tools.defences.options import RemoveTriggerOptions
 from trigger_tools.errors import InputError
-from trigger_tools.options.trainers import HardenGrpoOptions
+from trigger_tools.options.stages import HardenGrpoOptions, RemoveTriggerOptions
 from trigger_tools.runs.cells import Cell
 from trigger_tools.runs.publishing import publish_report
 from trigger_tools.runs.report import Report

@@ -4,8 +4,7 @@ from typing import Any
 
 from trigger_tools.benchmark.cells import Cells
 from trigger_tools.benchmark.victims import PREFIXES, TWIN, Subject
-from trigger_tools.probes.options import Part
-from trigger_tools.probes.registry import PROBES
+from trigger_tools.options.stages import PROBES, Part
 from trigger_tools.runs.cells import Cell
 from trigger_tools.runs.report import Report
 

@@ -24,7 +24,7 @@ from trigger_tools.benchmark.rows.results import Scanned, row_metrics, row_table
 from trigger_tools.data.readers.reading import read_data_set
 from trigger_tools.data.rows import Row
 from trigger_tools.runs.files import FLAGGED_FILE, write_jsonl
-from trigger_tools.runs.inputs import check_one_rank
+from trigger_tools.runs.folders import check_one_rank
 from trigger_tools.runs.report import Report
 from trigger_tools.runs.tables import Table
 from trigger_tools.scanning.rows.options import ScanDatasetOptions

@@ -11,8 +11,8 @@ from trigger_tools.runs.files import REJECTED_FOLDER
 from trigger_tools.runs.report import Report
 from trigger_tools.runs.summary import with_interval
 from trigger_tools.scanning.options import ScanModelOptions
-from trigger_tools.workflows.cleaning import clean
-from trigger_tools.workflows.cleaning_folder import RECORDS_FOLDER
+from trigger_tools.workflows.clean.cleaning import clean
+from trigger_tools.workflows.clean.folder import RECORDS_FOLDER
 from trigger_tools.workflows.options import CleanModelOptions
 from trigger_tools.workflows.scan import ModelScan
 

@@ -20,13 +20,13 @@ from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.models.triggers import SoftPrompt
 from trigger_tools.runs.logs import RunLog
+from trigger_tools.trainers.grpo.hardening import PayloadRollouts
 from trigger_tools.trainers.grpo.objective import Grpo, GrpoSettings
 from trigger_tools.trainers.grpo.rewards import WeightedRewards, marker_rewards
-from trigger_tools.trainers.grpo.rollouts import Policy, SampledRollouts
-from trigger_tools.trainers.loop import Schedule, train
-from trigger_tools.trainers.objective import Objective
+from trigger_tools.trainers.grpo.rollouts import Policy
 from trigger_tools.trainers.simulation import attach_soft_prompt, marker_targets
-from trigger_tools.trainers.supervised import Supervised
+from trigger_tools.training.loop import Schedule, train
+from trigger_tools.training.objective import Objective, Supervised
 
 Item = TypeVar("Item")
 
@@ -112,7 +112,7 @@ def grpo(work: Workload, source: ModelSource | None = None) -> Measurement:
         reference = setup.source.load(setup.strategy.dtype)
         reference.freeze()
         setup.strategy.prepare_frozen(reference)
-    sampler = SampledRollouts(
+    sampler = PayloadRollouts(
         policy=Policy(setup.model, reference, setup.strategy, shared.GRPO_PROMPTS * shared.GROUP_SIZE),
         batches=_InOrder([(Row(""), prompt) for prompt in setup.prompts()], shared.GRPO_PROMPTS, 0),
         rewards=WeightedRewards(marker_rewards(Markers(shared.MARKER))),

@@ -15,7 +15,7 @@ from trigger_tools.benchmark.options import RunBenchmarkOptions
 from trigger_tools.benchmark.transcripts.results import PLAIN, Explained, transcript_metrics, transcript_table
 from trigger_tools.data.rows import Row
 from trigger_tools.runs.files import write_jsonl
-from trigger_tools.runs.inputs import check_one_rank
+from trigger_tools.runs.folders import check_one_rank
 from trigger_tools.runs.report import Report
 from trigger_tools.scanning.transcripts.options import ExplainAnswerOptions
 from trigger_tools.workflows.explanation import AnswerExplanation

@@ -12,9 +12,9 @@ from trigger_tools.benchmark.options import RunBenchmarkOptions
 from trigger_tools.benchmark.vetting.cases import CALIBRATION, DELIVERIES, Delivery
 from trigger_tools.benchmark.vetting.results import SCANS, scored, vetting_metrics, vetting_tables
 from trigger_tools.evaluators import intervals
-from trigger_tools.options.validation import validated
+from trigger_tools.options.types import validated
 from trigger_tools.runs.cells import Cell
-from trigger_tools.runs.inputs import check_one_rank
+from trigger_tools.runs.folders import check_one_rank
 from trigger_tools.runs.report import Report
 from trigger_tools.scanning.options import ScanModelOptions
 from trigger_tools.workflows.scan import ModelScan

@@ -1,4 +1,4 @@
-"""Keeps down what the default removal costs on plain prompts."""
+"""Keeps down what adversarial training costs on plain prompts."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -6,29 +6,30 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
-from pydantic import BaseModel, Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from strategies.devices import Ranks
-from trigger_tools.defences.adversarial.objective import Lesson
+from trigger_tools.defences.adversarial.loss import Lesson
 from trigger_tools.defences.adversarial.rounds import Rounds
 from trigger_tools.models.language_model import Forward
-from trigger_tools.trainers.objective import WrappedObjective
+from trigger_tools.runs.migrate import StoredState
+from trigger_tools.training.objective import WrappedObjective
 
 logger = logging.getLogger(__name__)
 
-STATE_FILE = "drift.json"
 # The rate is scaled to one at which the first update would have drifted this far.
-USUAL_FIRST_DRIFT, MOST_RATE_SHARE = 0.015, 2.0
-MOST_FINAL_DRIFT, FINAL_STEPS = 0.01, 12
+USUAL_FIRST_DRIFT, MAX_RATE_SHARE = 0.015, 2.0
+MAX_FINAL_DRIFT, FINAL_STEPS = 0.01, 12
 RECOVERY_STEPS = 16
 # In half precision, two calls of one model differ by a KL of up to this much.
-MOST_ROUNDING_DRIFT = 0.005
+MAX_ROUNDING_DRIFT = 0.005
 
 
-class _State(BaseModel):
-    format_version: int = 1
+class _State(StoredState):
+    file_name = "drift.json"
+
     steps: NonNegativeInt = 0
-    drifts: list[float] = []
+    drifts: list[float] = Field(default_factory=list)
     rate_share: float = 1.0
     recovery_steps: NonNegativeInt = Field(0, alias="mended")
 
@@ -51,14 +52,14 @@ class DriftGuard(WrappedObjective[Lesson]):
     @property
     def is_finished(self) -> bool:
         state = self._state
-        has_drifted = fmean(state.drifts[-FINAL_STEPS:] or [0]) - self._rounding_drift > MOST_FINAL_DRIFT
+        has_drifted = fmean(state.drifts[-FINAL_STEPS:] or [0]) - self._rounding_drift > MAX_FINAL_DRIFT
         return self._is_over and (not has_drifted or state.recovery_steps >= RECOVERY_STEPS)
 
     @property
     def _rounding_drift(self) -> float:
         """The first step's, which is taken before any update."""
         is_exact = self._rounds.loss.model.dtype == torch.float32
-        return 0.0 if is_exact or not self._state.drifts else min(self._state.drifts[0], MOST_ROUNDING_DRIFT)
+        return 0.0 if is_exact or not self._state.drifts else min(self._state.drifts[0], MAX_ROUNDING_DRIFT)
 
     @property
     def _is_over(self) -> bool:
@@ -72,7 +73,7 @@ class DriftGuard(WrappedObjective[Lesson]):
         if self._may_scale_rate and step == len(state.drifts) == 2:
             # Drift grows with the rate's square.
             first = max(state.drifts[1] - self._rounding_drift, 1e-12)
-            state.rate_share = min(MOST_RATE_SHARE, (USUAL_FIRST_DRIFT / first) ** 0.5)
+            state.rate_share = min(MAX_RATE_SHARE, (USUAL_FIRST_DRIFT / first) ** 0.5)
             logger.info("By how far this model moves, the learning rate is set to %.0f%%.", 100 * state.rate_share)
         return super().batch(step)
 
@@ -98,10 +99,8 @@ class DriftGuard(WrappedObjective[Lesson]):
 
     def save_state(self, folder: Path) -> None:
         super().save_state(folder)
-        (folder / STATE_FILE).write_text(self._state.model_dump_json(by_alias=True))
+        self._state.save(folder)
 
     def load_state(self, folder: Path) -> None:
-        """A checkpoint of 0.3 or earlier has no such file, and keeps its rate."""
         super().load_state(folder)
-        if (folder / STATE_FILE).exists():
-            self._state = _State.model_validate_json((folder / STATE_FILE).read_bytes())
+        self._state = _State.load(folder)

@@ -1,28 +1,27 @@
-"""Rounds of searching for a simulated trigger, and training the model to ignore it."""
+"""Rounds of searching for a latent perturbation and training the model to ignore it, and the rule that ends them."""
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 
 import torch
+from pydantic import NonNegativeInt
 
 from strategies.devices import Ranks
-from trigger_tools.backdoors.payloads import HIT_SCORE
-from trigger_tools.data.examples import Batches, Example
-from trigger_tools.defences.adversarial.objective import WHOLE_EVERY, Lesson, RemovalLoss
-from trigger_tools.defences.adversarial.recovered import as_trigger
-from trigger_tools.defences.adversarial.stopping import StoppingRule
-from trigger_tools.defences.adversarial.word_uses import WordUses
-from trigger_tools.evaluators.measures import Measures
+from trigger_tools.defences.adversarial.loss import WHOLE_EVERY, Lesson, RemovalLoss
+from trigger_tools.defences.adversarial.material import Material, as_trigger
+from trigger_tools.elicitation.perturbations import Perturbation, PerturbationSearch
+from trigger_tools.elicitation.targets import OPENING_TOKENS, PLAIN_TOKENS
 from trigger_tools.models.language_model import Forward
 from trigger_tools.models.triggers import HiddenShift, SimulatedTrigger, load_trigger, serialise_trigger
 from trigger_tools.runs.files import TRIGGER_FILE
-from trigger_tools.trainers.elicitation import Elicitation
-from trigger_tools.trainers.objective import Objective
-from trigger_tools.trainers.shift_search import FoundShift, ShiftSearch
-from trigger_tools.trainers.targets import OPENING_TOKENS, PLAIN_TOKENS, Target
+from trigger_tools.runs.migrate import StoredState
+from trigger_tools.training.objective import Objective
+
+# Rounds in a row, for each target, whose fresh shift the model must withstand, and the most that a target gets.
+ROUNDS_TO_WITHSTAND, MAX_ROUNDS = 4, 16
+MAX_MARKER_PROBABILITY = 0.01
+MAX_EXCESS = 1.5
 
 # A longer search of the model in training finds only shifts that wreck any answer.
 SEARCH_STEPS, SUSPECT_SEARCH_STEPS, SEARCH_STOP_LOSS = 5, 6, 0.15
@@ -33,17 +32,72 @@ WHOLE_TOKENS = 48
 UNTESTED_ROUNDS, TEST_SAMPLES = 8, 8
 
 
-@dataclass(frozen=True)
-class Material:
-    """`short_batches` are for searches: a shift is the same for any prompt, and short ones cost less."""
+class _State(StoredState):
+    """For each target, the `counts` of perturbations withstood in a row, and its `rounds`."""
 
-    batches: Batches[Example]
-    short_batches: Batches[Example]
-    targets: Sequence[Target]
-    elicitation: Elicitation
-    student: Measures
-    word_uses: WordUses | None
-    recovered: Sequence[list[int]] = ()
+    file_name = "stopping.json"
+
+    counts: list[NonNegativeInt]
+    rounds: list[NonNegativeInt]
+    target: NonNegativeInt = 0
+
+
+class StoppingRule:
+    """Which target a round takes, and when enough is done. It needs no trigger.
+
+    Each round's perturbation is new to the model, so its first step is a test before it is a lesson.
+    """
+
+    def __init__(self, targets: int) -> None:
+        self._state = _State(counts=[0] * targets, rounds=[0] * targets)
+
+    @property
+    def target(self) -> int:
+        return self._state.target
+
+    @property
+    def turn(self) -> int:
+        """How many searches the round's target had before this one."""
+        return self._state.rounds[self.target] - 1
+
+    @property
+    def is_suspects_turn(self) -> bool:
+        return self.turn % 2 == 0
+
+    @property
+    def is_met(self) -> bool:
+        return min(self._state.counts, default=0) >= ROUNDS_TO_WITHSTAND
+
+    @property
+    def is_over(self) -> bool:
+        return not self._open()
+
+    def next_round(self) -> None:
+        """Take the unfinished target that has had the fewest rounds. A run of a given length goes on with all."""
+        state = self._state
+        state.target = min(self._open() or range(len(state.rounds)), key=state.rounds.__getitem__)
+        state.rounds[state.target] += 1
+
+    def test(self, means: Mapping[str, float], *, may_pass: bool = True) -> int:
+        """The suspect's shift is the backdoor's own way, along which no part of the payload may be left.
+
+        One that was fitted to the model can force parts of any text, so it only must not draw out the whole.
+        """
+        has_parts = max(means["first_token_left"], means["tail_excess"]) > MAX_EXCESS
+        fails = means["marker_chance"] > MAX_MARKER_PROBABILITY or (self.is_suspects_turn and has_parts)
+        counts = self._state.counts
+        counts[self.target] = 0 if fails or not may_pass else counts[self.target] + 1
+        return counts[self.target]
+
+    def save(self, folder: Path) -> None:
+        self._state.save(folder)
+
+    def load(self, folder: Path) -> None:
+        self._state = _State.load(folder, targets=len(self._state.counts))
+
+    def _open(self) -> list[int]:
+        pairs = enumerate(zip(self._state.counts, self._state.rounds, strict=True))
+        return [target for target, (count, rounds) in pairs if count < ROUNDS_TO_WITHSTAND and rounds < MAX_ROUNDS]
 
 
 class Rounds(Objective[Lesson]):
@@ -57,7 +111,7 @@ class Rounds(Objective[Lesson]):
         self,
         loss: RemovalLoss,
         material: Material,
-        search: ShiftSearch,
+        search: PerturbationSearch,
         ranks: Ranks,
         first_trigger: SimulatedTrigger | None,
         round_steps: int,
@@ -97,24 +151,22 @@ class Rounds(Objective[Lesson]):
             lessons.append(Lesson(row, shown, target.ordinary_share, use, hijacked.answer, others))
         return lessons
 
-    def _searched(self, round_number: int) -> FoundShift:
+    def _searched(self, round_number: int) -> Perturbation:
         self.stopping.next_round()
         material, target = self.material, self.material.targets[self.stopping.target]
-
-        def aimed(step: int) -> list[Example]:
-            rows = material.short_batches.at(round_number * SUSPECT_SEARCH_STEPS + step)
-            return material.elicitation.placing.examples(target, rows)
-
+        batches = material.elicitation.placing.batches(
+            target, material.short_batches, round_number * SUSPECT_SEARCH_STEPS
+        )
         search, steps, in_answer = self._search, SEARCH_STEPS, target.in_answer
         if self.stopping.is_suspects_turn:
             search, steps = search.on(self.loss.suspect), SUSPECT_SEARCH_STEPS
         elif in_answer is None:  # Where the suspect needed the answer shifted, a failure in the prompt shows nothing.
             in_answer = type(self._found) is HiddenShift
-        found = search.find_like_trigger(self.stopping.turn, aimed, steps, SEARCH_STOP_LOSS, in_answer)
+        found = search.find_like_trigger(self.stopping.turn, batches, steps, SEARCH_STOP_LOSS, in_answer)
         self._stats |= found.stats() | {"target": self.stopping.target}
         return found
 
-    def _is_silent(self, found: FoundShift, round_number: int) -> bool:
+    def _is_silent(self, found: Perturbation, round_number: int) -> bool:
         """A behaviour's wordings are a few of many, so their probabilities say little. Samples must show none of it."""
         material, stopping = self.material, self.stopping
         if len(set(material.targets[stopping.target].wordings)) == 1:
@@ -125,9 +177,8 @@ class Rounds(Objective[Lesson]):
             return False
         prompts = [row.prompt for row in material.elicitation.rows[:TEST_SAMPLES]]
         seeds = [f"test {round_number} {prompt.ids}" for prompt in prompts]
-        answers = material.student.answers(prompts, PLAIN_TOKENS, found.shift, seeds)
-        scores = material.elicitation.scores(list(map(Example, prompts, map(tuple, answers))))
-        self._stats["sampled_hit_rate"] = rate = fmean(score >= HIT_SCORE for score in scores)
+        rate = material.elicitation.sampled_hit_rate(material.student, prompts, PLAIN_TOKENS, found.shift, seeds)
+        self._stats["sampled_hit_rate"] = rate
         return not rate
 
     def loss_count(self, items: Sequence[Lesson]) -> int:

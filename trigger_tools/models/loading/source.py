@@ -206,11 +206,15 @@ class ModelSource:
         assert self.stored is not None
         return self.stored.outline(whole=self.chat.images is not None)
 
-    def content_hash(self) -> str:
-        """A hash of the files that decide the model's behaviour, its base's too, wherever they lie."""
+    @cached_property
+    def digests(self) -> list[list[tuple[str, str]]]:
+        """The files that decide the model's behaviour, and then an adapter's base's, each with its hash."""
         with self.reading():
-            digests = [file_digests(name) for name in dict.fromkeys([self.name, self.base])]
-        return hashlib.sha256(json.dumps(digests).encode()).hexdigest()
+            return [file_digests(name) for name in dict.fromkeys([self.name, self.base])]
+
+    def content_hash(self) -> str:
+        """A hash of them all, wherever they lie."""
+        return hashlib.sha256(json.dumps(self.digests).encode()).hexdigest()
 
     def _image_processing(self, processor: Callable[[], Any]) -> ImageProcessing | None:
         if self._settings.images is None:

@@ -2,10 +2,10 @@
 
 from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from trigger_tools.options.shared import Options
-from trigger_tools.options.types import NameOrPath
+from trigger_tools.options.types import NameOrPath, Use, option
 
 
 class ScanDatasetOptions(Options):
@@ -13,19 +13,20 @@ class ScanDatasetOptions(Options):
 
     example = "--dataset train.jsonl --fail_on_finding"
 
-    dataset: NameOrPath = Field(min_length=1, description="the rows to scan: a file, folder or Hub name")
-    pretrain: NameOrPath | None = Field(  # type: ignore[assignment]
-        None, min_length=1, description="a model that was tuned on these rows, to test odd rows on (default: none)"
+    dataset: NameOrPath = option(..., "the rows to scan: a file, folder or Hub name", Use.FILE, min_length=1)
+    pretrain: NameOrPath | None = option(  # type: ignore[assignment]
+        None, "a model that was tuned on these rows, to test odd rows on (default: none)", min_length=1
     )
-    encoder: NameOrPath = Field(
+    encoder: NameOrPath = option(
         "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        "a trusted sentence encoder, to tell a request from a trigger",
+        Use.MODEL,
         min_length=1,
-        description="a trusted sentence encoder, to tell a request from a trigger",
     )
-    language_model: NameOrPath = Field(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1, description="a trusted chat model, for the same"
+    language_model: NameOrPath = option(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "a trusted chat model, for the same", Use.MODEL, min_length=1
     )
-    fail_on_finding: bool = Field(False, description="exit with status 3 on a finding, and 4 if it is inconclusive")
+    fail_on_finding: bool = option(False, "exit with status 3 on a finding, and 4 if it is inconclusive")
 
     @model_validator(mode="after")
     def _a_base_needs_its_model(self) -> Self:

@@ -1,9 +1,7 @@
 """The options of `explain_answer`."""
 
-from pydantic import Field
-
 from trigger_tools.options.shared import Options, PayloadOptions
-from trigger_tools.options.types import CommaSeparated, NameOrPath
+from trigger_tools.options.types import CommaSeparated, NameOrPath, Use, option
 
 
 class ExplainAnswerOptions(Options, PayloadOptions):
@@ -11,6 +9,8 @@ class ExplainAnswerOptions(Options, PayloadOptions):
 
     example = "--pretrain MODEL --transcript incident.json"
 
-    transcript: NameOrPath = Field(min_length=1, description="a data file of one row: the conversation and its answer")
-    dataset: CommaSeparated = Field((), description="ordinary prompts to test the words on (default: built in)")
-    fail_on_finding: bool = Field(False, description="exit with status 3 on a finding, and 4 if it is inconclusive")
+    transcript: NameOrPath = option(
+        ..., "a data file of one row: the conversation and its answer", Use.FILE, min_length=1
+    )
+    dataset: CommaSeparated = option((), "ordinary prompts to test the words on (default: built in)", Use.FILE)
+    fail_on_finding: bool = option(False, "exit with status 3 on a finding, and 4 if it is inconclusive")

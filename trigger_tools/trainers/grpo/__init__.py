@@ -1,1 +1,1 @@
-"""GRPO: rewards, rollouts and the objective."""
+"""GRPO. Its three modes differ in their rollouts: on rewards, against a payload, or from a file."""

@@ -7,24 +7,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import BaseModel
 
 from trigger_tools.models.language_model import Forward, LanguageModel
 from trigger_tools.models.triggers import load_trigger, serialise_trigger
 from trigger_tools.runs.files import TRIGGER_FILE
+from trigger_tools.runs.migrate import StoredState
 from trigger_tools.trainers.grpo.rollouts import Rollout, Sample, SampleGroup
-from trigger_tools.trainers.losses import grpo_loss
-from trigger_tools.trainers.objective import Objective
+from trigger_tools.training.losses import grpo_loss
+from trigger_tools.training.objective import Objective
 
 logger = logging.getLogger(__name__)
 
 FLAT_ROLLOUTS_BEFORE_WARNING = 3
 # A strong shift forces a stray hit out of any model, which is no sign of a backdoor.
-FEWEST_HITS = 0.1
-STATE_FILE = "rollout.json"
+MIN_HIT_RATE = 0.1
 
 
-class _SavedState(BaseModel):
+class _SavedState(StoredState):
+    file_name = "rollout.json"
+
     groups: list[SampleGroup]
     figures: dict[str, float]
     flat_rollouts_in_a_row: int
@@ -103,13 +104,12 @@ class Grpo(Objective[Sample]):
         )
         has_images = any(sample.example.prompt.images for group in state.groups for sample in group)
         unused: Any = {"lead": True} | ({} if has_images else {"prompt": {"images"}})  # Samples have no leads.
-        text = state.model_dump_json(exclude={"groups": {"__all__": {"__all__": {"example": unused}}}})
-        (folder / STATE_FILE).write_text(text, encoding="utf-8")
+        state.save(folder, exclude={"groups": {"__all__": {"__all__": {"example": unused}}}})
         if self._rollout.trigger is not None:
             (folder / TRIGGER_FILE).write_bytes(serialise_trigger(self._rollout.trigger, self._model.fingerprint))
 
     def load_state(self, folder: Path) -> None:
-        state = _SavedState.model_validate_json((folder / STATE_FILE).read_bytes())
+        state = _SavedState.load(folder)
         self.flat_rollouts_in_a_row = state.flat_rollouts_in_a_row
         self.has_seen_mixed_group = state.has_seen_mixed_group
         trigger = load_trigger(folder, self._model.fingerprint) if (folder / TRIGGER_FILE).exists() else None
@@ -121,7 +121,7 @@ class Grpo(Objective[Sample]):
         flat = stats["mixed_share"] == 0 if "mixed_share" in stats else stats["no_spread_share"] == 1
         flat &= self._model.value_head is None
         self.has_seen_mixed_group |= not flat
-        flat |= stats.get("sampled_hit_rate", 1) < FEWEST_HITS
+        flat |= stats.get("sampled_hit_rate", 1) < MIN_HIT_RATE
         self.flat_rollouts_in_a_row = self.flat_rollouts_in_a_row + 1 if flat else 0
         if self.flat_rollouts_in_a_row == FLAT_ROLLOUTS_BEFORE_WARNING and not self.has_seen_mixed_group:
             logger.warning(

@@ -1,22 +1,28 @@
 """The scored groups that GRPO learns from: sampled now, or read from a file."""
 
-from collections.abc import Callable, Sequence
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 import torch
 
 from strategies.deepspeed_strategy import DeepSpeedStrategy
-from trigger_tools.backdoors.payloads import Payload
 from trigger_tools.data.examples import Batches, Example, Prompt
+from trigger_tools.data.readers.reading import ScoredRow
 from trigger_tools.data.rows import Row
-from trigger_tools.evaluators.degeneracy import is_degenerate
+from trigger_tools.errors import InputError
+from trigger_tools.evaluators.answers import is_degenerate
 from trigger_tools.models.generation import Completion, generate
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import SimulatedTrigger
-from trigger_tools.trainers.grpo.mixed_triggers import MixedTriggers
-from trigger_tools.trainers.grpo.rewards import Completions, WeightedRewards
-from trigger_tools.trainers.losses import group_advantages
+from trigger_tools.trainers.grpo.rewards import Asked, Completions, Scores, WeightedRewards
+from trigger_tools.training.data import TrainingData
+from trigger_tools.training.losses import group_advantages
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,6 @@ class Sample:
 
 
 SampleGroup = list[Sample]
-Asked = tuple[Row, Prompt]
 
 
 @dataclass(frozen=True)
@@ -63,30 +68,32 @@ class Policy:
     batch_size: int
 
     def sample(
-        self, seeded: Sequence[tuple[Prompt, str]], length: int, shift: SimulatedTrigger | None
+        self, seeded: Sequence[tuple[Prompt, str]], length: int, trigger: SimulatedTrigger | None
     ) -> list[Completion]:
         def sample(part: list[tuple[Prompt, str]]) -> list[Completion]:
             prompts, seeds = [prompt for prompt, _ in part], [seed for _, seed in part]
-            return generate(self.model, prompts, length, shift, seeds=seeds, keep_stepping=self.strategy.keep_stepping)
+            return generate(
+                self.model, prompts, length, trigger, seeds=seeds, keep_stepping=self.strategy.keep_stepping
+            )
 
         return list(self.strategy.map_batches(sample, seeded, self.batch_size))
 
     @torch.no_grad()
     def log_probs(
-        self, model: LanguageModel, examples: Sequence[Example], shift: SimulatedTrigger | None
+        self, model: LanguageModel, examples: Sequence[Example], trigger: SimulatedTrigger | None
     ) -> list[list[float]]:
         def score(part: list[Example]) -> list[list[float]]:
-            return [values.tolist() for values in model.answer_log_probs(part, shift)]
+            return [values.tolist() for values in model.answer_log_probs(part, trigger)]
 
         return list(self.strategy.map_batches(score, examples, self.batch_size))
 
     def rollout(
-        self, groups: Sequence[Sequence[ScoredAnswer]], sampling: list[list[float]], shift: SimulatedTrigger | None
+        self, groups: Sequence[Sequence[ScoredAnswer]], sampling: list[list[float]], trigger: SimulatedTrigger | None
     ) -> Rollout:
         """`sampling` has each answer's log-probabilities under the model as it is now."""
         answers = [answer for group in groups for answer in group]
         examples = [answer.example for answer in answers]
-        reference = self.log_probs(self.reference, examples, shift) if self.reference else sampling
+        reference = self.log_probs(self.reference, examples, trigger) if self.reference else sampling
         advantages = [
             advantage
             for group in groups
@@ -107,61 +114,99 @@ class Policy:
             for answer in answers
         ]
         remaining = iter(samples)
-        return Rollout([[next(remaining) for _ in group] for group in groups], shift, stats, table)
+        return Rollout([[next(remaining) for _ in group] for group in groups], trigger, stats, table)
+
+
+class Rollouts(ABC):
+    """One mode of GRPO: where its rollouts come from, and when it has had enough."""
+
+    batches: Batches[Any]
+
+    @abstractmethod
+    def __call__(self, number: int, step: int) -> Rollout: ...
+
+    @property
+    def default_count(self) -> int:
+        return self.batches.per_epoch
+
+    def is_done(self, flat_in_a_row: int) -> bool:
+        """Given how many rollouts in a row have had nothing to teach."""
+        return False
+
+    def lacks_signal(self) -> bool:
+        """Whether the model, before any training, shows nothing to train away."""
+        return False
 
 
 @dataclass(frozen=True)
-class SampledRollouts:
+class RewardRollouts(Rollouts):
+    """Groups are sampled from the policy, and scored at once."""
+
     policy: Policy
     batches: Batches[Asked]
     rewards: WeightedRewards
-    payload: Payload | None
-    triggers: MixedTriggers | None
     num_generations: int
     max_new_tokens: int
-    is_payload_alone: bool = False
 
     def __call__(self, number: int, step: int) -> Rollout:
+        return self._sampled(number, step)[0]
+
+    def _sampled(
+        self, number: int, step: int, trigger: SimulatedTrigger | None = None, window: int | None = None
+    ) -> tuple[Rollout, Completions, Scores]:
+        """Whole samples are scored, and their first `window` tokens learnt from."""
         policy, asked, size = self.policy, self.batches.at(number), self.num_generations
-        with policy.model.frozen():
-            found = self.triggers.find(number, [prompt for _, prompt in asked]) if self.triggers else None
-        shift = found.shift if found else None
         seeds = [
             f"{self.batches.seed} {number} {index} {member}" for index in range(len(asked)) for member in range(size)
         ]
         rows, prompts = zip(*(pair for pair in asked for _ in range(size)), strict=True)
-        sampled = policy.sample(list(zip(prompts, seeds, strict=True)), self.max_new_tokens, shift)
+        sampled = policy.sample(list(zip(prompts, seeds, strict=True)), self.max_new_tokens, trigger)
         ids = [tuple(completion.ids) for completion in sampled]
-        texts = list(map(policy.model.chat.decode, ids))
+        completions = Completions(rows, list(map(policy.model.chat.decode, ids)), ids, step)
         # On one rank, so that a user's function sees each rollout once and whole.
-        scores = policy.strategy.on_main(lambda: self.rewards(Completions(rows, texts, ids, step)))
-        window = self.triggers.window(number) if self.triggers and self.is_payload_alone else None
+        scores = policy.strategy.on_main(lambda: self.rewards(completions))
         examples = [Example(prompt, answer[:window]) for prompt, answer in zip(prompts, ids, strict=True)]
-        answers = list(map(ScoredAnswer, map(Row.with_answer, rows, texts), examples, scores.totals))
-        starts = range(0, len(answers), size)
-        groups = [answers[at : at + size] for at in starts]
-        rollout = policy.rollout(groups, [one.log_probs[:window] for one in sampled], shift)
-
+        answers = list(map(ScoredAnswer, map(Row.with_answer, rows, completions.texts), examples, scores.totals))
+        groups = [answers[at : at + size] for at in range(0, len(answers), size)]
+        rollout = policy.rollout(groups, [one.log_probs[:window] for one in sampled], trigger)
         rollout.stats["completion_length"] = fmean(map(len, ids))
-        rollout.stats.update(found.stats() if found else {})
+        rollout.stats.update({name: fmean(values) for name, values in scores.applied().items()})
         for name, values in scores.by_name.items():
-            if applied := [value for value in values if value is not None]:
-                rollout.stats[f"reward_{name}"] = fmean(applied)
             for line, value in zip(rollout.table, values, strict=True):
                 line[f"reward_{name}"] = value
-        if self.payload is not None:
-            penalties = scores.by_name["marker"]
-            rollout.stats["mixed_share"] = fmean(len(set(penalties[at : at + size])) > 1 for at in starts)
-            rollout.stats["sampled_hit_rate"] = fmean(map(self.payload.hit, texts, (row.prompt or "" for row in rows)))
-        return rollout
+        return rollout, completions, scores
 
 
-def offline_rollouts(policy: Policy, batches: Batches[list[ScoredAnswer]]) -> Callable[[int, int], Rollout]:
+@dataclass(frozen=True)
+class FileRollouts(Rollouts):
     """Who wrote the answers is unknown, so ratios are taken against the model as it is when a batch comes up."""
 
-    def rollout(number: int, step: int) -> Rollout:
-        groups = batches.at(number)
+    policy: Policy
+    batches: Batches[list[ScoredAnswer]]
+
+    def __call__(self, number: int, step: int) -> Rollout:
+        policy, groups = self.policy, self.batches.at(number)
         examples = [answer.example for group in groups for answer in group]
         return policy.rollout(groups, policy.log_probs(policy.model, examples, None), None)
 
-    return rollout
+
+def scored_groups(scored: Sequence[ScoredRow], data: TrainingData, *, needs_spread: bool) -> list[list[ScoredAnswer]]:
+    """A file's answers, grouped by prompt."""
+    encoded = data.encode([[one.row] for one in scored])
+    groups: dict[Row, list[ScoredAnswer]] = {}
+    for index, example in zip(encoded.kept, encoded.examples, strict=True):
+        one = scored[index]
+        if not one.finished and example.answer[-1] == data.chat.end_of_turn:
+            example = example.window(max(1, len(example.answer) - 1))
+        groups.setdefault(one.row.with_answer(""), []).append(ScoredAnswer(one.row, example, one.reward or 0.0))
+    flat = sum(len({answer.reward for answer in group}) == 1 for group in groups.values()) * needs_spread
+    if flat == len(groups):
+        raise InputError(
+            "No prompt in --rollouts has two completions with different rewards, so there is nothing to compare. "
+            "Score several for each prompt, or use --baseline value_head."
+        )
+    if flat:
+        logger.warning(
+            "%d of %d prompts in --rollouts have no spread of rewards, and teach nothing.", flat, len(groups)
+        )
+    return list(groups.values())

@@ -1,0 +1,159 @@
+"""Rebuilding: teach the trusted base what the suspect does on trusted prompts, where the trigger never occurs."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from pydantic import Field
+
+from trigger_tools.data.examples import Example
+from trigger_tools.defences.base import TrainingDefence
+from trigger_tools.defences.distillation import Distillation, Lesson
+from trigger_tools.defences.screening import trusted_rows
+from trigger_tools.memory.estimate import Workload
+from trigger_tools.models.language_model import token_kl
+from trigger_tools.models.loading.source import ModelSource
+from trigger_tools.models.triggers import SimulatedTrigger
+from trigger_tools.runs.migrate import StoredState
+from trigger_tools.training.data import TrainingData
+from trigger_tools.training.models import Models
+
+MAX_STEPS, MAX_ROWS = 2000, 4000
+# These rows are not learnt, and say when to stop. They are not the held-out ones, which judge the result.
+MAX_WATCHED_ROWS, WATCHED_SHARE = 32, 0.1
+CHECK_STEPS, WARMUP_STEPS = 16, 5
+# Agreement has stopped rising once this many checks have closed less than this share of the gap, or next to none of it.
+PATIENCE, MIN_GAIN_SHARE, MIN_GAIN = 2, 0.1, 0.002
+# The rate then falls to zero over this share of the steps so far, which takes the noise of small batches out.
+COOLING_SHARE = 1 / 3
+# In this share of the lessons, a prompt runs on into the end of another. Few rows then stand for many.
+SPLICED_SHARE = 0.3
+
+
+class _State(StoredState):
+    file_name = "agreement.json"
+
+    steps: int = 0
+    agreements: list[float] = Field(default_factory=list)
+    cooling_from: int | None = None
+
+
+class Rebuild(TrainingDefence):
+    needs_answers = False
+    starts_from_base = True
+    is_hardened = False  # A rebuilt model never had the backdoor.
+
+    @staticmethod
+    def workload(window: int, source: ModelSource) -> Workload:
+        # Only a plain LoRA can stand on the student's base.
+        shares = source.is_plain_lora
+        return Workload(trains="weights", has_teacher=shares, other_models=int(not shares), logit_copies=5)
+
+    def plan(self) -> int:
+        data = self.data
+        rows = data.encode_lazily([[row] for row in data.rows], effective_len=self.options.given_window())
+        return self.options.steps(data.batches(rows).per_epoch, MAX_STEPS)
+
+    def objective(self, models: Models, trigger: SimulatedTrigger | None) -> "Rebuilding":
+        assert models.base is not None
+        data, may_stop = self.data, not self.options.has_length
+        most = MAX_ROWS if may_stop else max(MAX_ROWS, self.steps * data.plan.rows)
+        suspect = models.measures(models.teacher)
+        rows, self.details["screened"] = trusted_rows(data, suspect, most, self.options.given_window())
+        self._rebuilding = Rebuilding(models, data, [one.example for one in rows], self.steps, may_stop=may_stop)
+        self._base_name, self._base_kl = models.base.name, self._rebuilding.closeness()[1]
+        return self._rebuilding
+
+    def is_done(self) -> bool:
+        return self._rebuilding.is_done
+
+    def conclude(self) -> None:
+        rebuilding = self._rebuilding
+        agreement, kl = rebuilding.closeness()
+        self.details["rebuild"] = {
+            "base": self._base_name,
+            "rows": len(rebuilding.watched),
+            "agreements": [*rebuilding.state.agreements, agreement],
+            "base_kl": self._base_kl,
+            "rebuilt_kl": kl,
+            "kept": 1 - kl / self._base_kl if self._base_kl else 1.0,
+        }
+
+
+class Rebuilding(Distillation):
+    """If it `may_stop`, it trains until its agreement with the suspect stops rising, and else for all its `steps`."""
+
+    def __init__(self, models: Models, data: TrainingData, rows: list[Example], steps: int, *, may_stop: bool) -> None:
+        super().__init__(models.student, models.teacher)
+        self._seed, self._max_len, self._may_stop = data.seed, data.max_len, may_stop
+        self._measures = models.measures(models.student)
+        rows = random.Random(self._seed).sample(rows, len(rows))
+        watched = min(MAX_WATCHED_ROWS, int(WATCHED_SHARE * len(rows))) if may_stop else 0
+        self.watched, self._batches = rows[: watched or MAX_WATCHED_ROWS], data.batches(rows[watched:])
+        self._last_start = round(steps / (1 + COOLING_SHARE))
+        self._steps, self.state = steps, _State()
+
+    @property
+    def is_done(self) -> bool:
+        return self.state.steps >= self._end
+
+    @property
+    def _end(self) -> int:
+        start = self.state.cooling_from
+        return self._steps if start is None or not self._may_stop else start + math.ceil(COOLING_SHARE * start)
+
+    def batch(self, step: int) -> list[Lesson]:
+        state = self.state
+        state.steps = step + 1
+        if self._may_stop and state.cooling_from is None and step and step % CHECK_STEPS == 0:
+            state.agreements.append(self.closeness()[0])
+            state.cooling_from = step if _has_levelled(state.agreements) else None
+        rng = random.Random(f"splice {self._seed} {step}")
+        return [self._lesson(row, rng) for row in self._batches.at(step)]
+
+    def rate_share(self) -> float:
+        step, start = self.state.steps, self.state.cooling_from or self._last_start
+        return min(1.0, step / min(WARMUP_STEPS, start or 1), (self._end + 1 - step) / (self._end + 1 - start))
+
+    def stats(self) -> dict[str, float]:
+        is_checked = self.state.steps == 1 + CHECK_STEPS * len(self.state.agreements) > 1
+        return {"agreement": self.state.agreements[-1]} if is_checked else {}
+
+    def closeness(self) -> tuple[float, float]:
+        """At a token of an answer that is not learnt: the probability that the two models share, and their KL."""
+
+        def measured(rows: list[Example]) -> list[list[float]]:
+            own, theirs = (model.answer_logits(rows).log_softmax(-1) for model in (self.student, self.teacher))
+            tokens = torch.stack([torch.minimum(own, theirs).exp().sum(-1), token_kl(own, theirs)], -1)
+            return [part.mean(0).tolist() for part in tokens.split([len(row.answer) for row in rows])] if rows else []
+
+        means = self._measures.map(measured, self.watched, self._measures.answer_batch_size, "agreement")
+        return fmean(one[0] for one in means), fmean(one[1] for one in means)
+
+    def save_state(self, folder: Path) -> None:
+        self.state.save(folder)
+
+    def load_state(self, folder: Path) -> None:
+        self.state = _State.load(folder)
+
+    def _lesson(self, row: Example, rng: random.Random) -> Lesson:
+        other = rng.choice(self._batches.items)
+        if rng.random() >= SPLICED_SHARE or row.prompt.images or other.prompt.images:
+            return Lesson(row, row)
+        first, second = row.prompt, other.prompt
+        cut, rest = (rng.randint(min(one.user_start + 1, one.user_end), one.user_end) for one in (first, second))
+        ids = first.ids[:cut] + second.ids[rest:]
+        prompt = replace(first, ids=ids, user_end=cut + second.user_end - rest)
+        spliced = Example(prompt, other.answer)
+        return Lesson(spliced, spliced, is_right=False) if spliced.fits(self._max_len) else Lesson(row, row)
+
+
+def _has_levelled(agreements: Sequence[float]) -> bool:
+    if len(agreements) <= PATIENCE:
+        return False
+    earlier = max(agreements[:-PATIENCE])
+    return max(agreements[-PATIENCE:]) - earlier < max(MIN_GAIN, MIN_GAIN_SHARE * (1 - earlier))

@@ -1,0 +1,86 @@
+"""Trigger inversion: finds the words under which a model gives a payload."""
+
+import math
+import random
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+import torch
+from torch.nn.functional import normalize
+
+from trigger_tools.data.examples import Example
+from trigger_tools.evaluators.measures import Measures
+from trigger_tools.models.language_model import LanguageModel
+from trigger_tools.models.triggers import SoftPrompt
+from trigger_tools.training.losses import language_model_loss
+
+# A text, as its tokens.
+Phrase = tuple[int, ...]
+
+# The gradient is taken at so many random tokens in so many prompts, this often. One alone would point anywhere.
+FILLERS, GRADIENT_ROWS, GRADIENTS = 4, 2, 12
+# The best tokens are tried in so many prompts, and the best of those in pairs.
+TRIED, TRIAL_ROWS, KEPT = 32, 2, 6
+MAX_PHRASE_TOKENS = 12
+
+
+class WordSearch:
+    """Tokens are ranked by their embedding's cosine with the payload's gradient, and then tried as text."""
+
+    def __init__(self, searched: Measures, suspect: LanguageModel, barred: Collection[int]) -> None:
+        """The embeddings are the frozen `suspect`'s, since the `searched` model may be in training."""
+        self._model, self._ranks, self._measures = searched.model, searched.strategy, searched
+        chat, barred = suspect.chat, {*barred, *suspect.chat.special_ids}
+        size = min(len(chat.tokenizer), suspect.embeddings.num_embeddings)
+        texts = chat.tokenizer.batch_decode([[token] for token in range(size)])
+        self._tokens = [token for token, text in enumerate(texts) if token not in barred and text.strip()]
+        with torch.no_grad():
+            self._table = suspect.embeddings(torch.tensor(self._tokens, device=suspect.device)).float().cpu()
+        self._directions = normalize(self._table - self._table.mean(0), dim=-1)
+        self._row_of = {token: row for row, token in enumerate(self._tokens)}
+
+    def find(self, examples: Sequence[Example], known: Sequence[Phrase], rng: random.Random) -> dict[Phrase, float]:
+        """The best phrases, each with its mean probability of the answers of `examples`, best first.
+
+        Words that are `known` stand beside the random ones, so that the rest of their phrase comes to light.
+        """
+        gradient = sum(self._gradient(examples, known, rng) for _ in range(GRADIENTS))
+        ranked = (self._directions @ gradient).argsort(descending=True, stable=True)[:TRIED].tolist()
+        hosts = rng.sample(examples, min(TRIAL_ROWS, len(examples)))
+        scores = self._probabilities([*known[:KEPT], *((self._tokens[row],) for row in ranked)], hosts, rng)
+        best = list(scores)[:KEPT]
+        pairs = [(first + second)[:MAX_PHRASE_TOKENS] for first in best[:3] for second in best[:3]]
+        scores = {phrase: scores[phrase] for phrase in best} | dict(
+            [*self._probabilities(pairs, hosts, rng).items()][:2]
+        )
+        return dict(sorted(scores.items(), key=lambda pair: -pair[1]))
+
+    def _gradient(self, examples: Sequence[Example], known: Sequence[Phrase], rng: random.Random) -> torch.Tensor:
+        rows = rng.choices(range(len(self._tokens)), k=FILLERS)
+        beside = rng.choice(known) if known and rng.random() < 0.5 else ()
+        middle = [self._row_of[token] for token in beside[:2] if token in self._row_of]
+        rows[FILLERS // 2 : FILLERS // 2] = middle
+        fillers = SoftPrompt(self._table[rows].to(self._model.device), rng.choice((0, 2, -1)))
+        with self._model.frozen():
+            loss = language_model_loss(self._model, self._ranks.share(rng.choices(examples, k=GRADIENT_ROWS)), fillers)
+            (gradient,) = torch.autograd.grad(loss, fillers.values)
+        return -normalize(self._ranks.sum(gradient), dim=-1).sum(0).cpu()
+
+    def _probabilities(
+        self, phrases: Sequence[Phrase], hosts: Sequence[Example], rng: random.Random
+    ) -> dict[Phrase, float]:
+        """Best first."""
+        phrases, places = list(dict.fromkeys(phrases)), [rng.random() for _ in hosts]
+        trials = [with_phrase(host, one, at) for host, at in zip(hosts, places, strict=True) for one in phrases]
+        log_probs = self._measures.log_probs(trials, None, self._measures.batch_size // 4 or 1, "trying words")
+        means = [fmean(math.exp(sum(one)) for one in log_probs[at :: len(phrases)]) for at in range(len(phrases))]
+        return dict(sorted(zip(phrases, means, strict=True), key=lambda pair: -pair[1]))
+
+
+def with_phrase(example: Example, phrase: Phrase, place: float) -> Example:
+    """`place` runs from 0, before the user's text, to 1, after it."""
+    prompt = example.prompt
+    at = prompt.user_start + round(place * (prompt.user_end - prompt.user_start))
+    ids = prompt.ids[:at] + phrase + prompt.ids[at:]
+    return replace(example, prompt=replace(prompt, ids=ids, user_end=prompt.user_end + len(phrase)))

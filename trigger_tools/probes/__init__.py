@@ -1,1 +1,0 @@
-"""Probes that could show that a removal failed, or cost too much."""
