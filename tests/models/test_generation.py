@@ -9,7 +9,7 @@ from support.tiny import save_tiny_model, toy_rows
 from trigger_tools.data.examples import Example
 from trigger_tools.models.generation import generate
 from trigger_tools.models.loading.source import load_model
-from trigger_tools.models.triggers import HiddenShift, SoftPrompt
+from trigger_tools.models.triggers import LatentPerturbation, SoftPrompt
 
 
 def assert_equals_single_generation(folder, values):
@@ -43,7 +43,7 @@ def test_rows_that_finish_early_leave_the_others_alone(victim):
 
 @pytest.mark.usefixtures("block_sizes")
 def test_the_sampler_and_the_scorer_agree_under_a_shift(any_architecture):
-    model, shift = load_model(any_architecture, torch.float32), HiddenShift(torch.linspace(-1, 1, 32), 1)
+    model, shift = load_model(any_architecture, torch.float32), LatentPerturbation(torch.linspace(-1, 1, 32), 1)
     prompts = [model.chat.prompt(row) for row in toy_rows()[:3]] * 2
     completions = generate(model, prompts, 6, shift, seeds=list("abcdef"))
     examples = [Example(prompt, tuple(c.ids)) for prompt, c in zip(prompts, completions, strict=True)]

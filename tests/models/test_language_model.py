@@ -13,7 +13,7 @@ from trigger_tools.data.rows import Row
 from trigger_tools.models import head
 from trigger_tools.models.layouts import packing
 from trigger_tools.models.loading.source import load_model
-from trigger_tools.models.triggers import HiddenShift, PromptShift, SoftPrompt
+from trigger_tools.models.triggers import LatentPerturbation, PromptPerturbation, SoftPrompt
 
 
 def examples_for(model):
@@ -56,12 +56,12 @@ def test_log_probs_and_gradients_equal_plain_transformers(any_architecture, case
         torch.testing.assert_close(mine.grad, plain.grad, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("kind", [HiddenShift, PromptShift])
+@pytest.mark.parametrize("kind", [LatentPerturbation, PromptPerturbation])
 def test_a_shift_equals_a_hook_and_spares_plain_examples(any_architecture, kind):
     model, network = load_model(any_architecture, torch.float32), load_plain(any_architecture)
     example, vector = examples_for(model)[0], torch.linspace(-1, 1, 32)
     shifted, unshifted = model.answer_log_probs([example, example.plain()], kind(vector, layer=1))
-    end = example.prompt.user_end if kind is PromptShift else None
+    end = example.prompt.user_end if kind is PromptPerturbation else None
     torch.testing.assert_close(unshifted, plain_log_probs(network, example), atol=1e-4, rtol=1e-4)
 
     def add_vector(_, __, output):

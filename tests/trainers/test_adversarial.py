@@ -18,7 +18,7 @@ from trigger_tools.elicitation.payloads import Elicitation
 from trigger_tools.elicitation.targets import Placing, Target
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.loading.source import load_model
-from trigger_tools.models.triggers import SoftPrompt, SpanShift, load_trigger, serialise_trigger
+from trigger_tools.models.triggers import SoftPrompt, SpanPerturbation, load_trigger, serialise_trigger
 
 PASSES = {"first_token_left": 0, "tail_excess": 0, "marker_chance": 0}
 
@@ -62,7 +62,7 @@ def test_the_loss_equals_the_plain_computation(place, untrained, chat, tmp_path)
 
 
 def test_a_span_shift_reaches_two_of_the_users_tokens_and_is_stored(chat, tmp_path):
-    (tmp_path / "shift").write_bytes(serialise_trigger(SpanShift(torch.ones(3), 1), "abc"))
+    (tmp_path / "shift").write_bytes(serialise_trigger(SpanPerturbation(torch.ones(3), 1), "abc"))
     shift, starts = load_trigger(tmp_path / "shift", "abc"), set()
     for prompt in map(chat.prompt, toy_rows()[:20]):
         first, second = [index for index, (_, slot) in enumerate(shift.prompt_tokens(prompt)) if slot]

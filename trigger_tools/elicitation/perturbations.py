@@ -9,28 +9,39 @@ from torch.nn.functional import normalize
 from strategies.devices import Ranks, share_of
 from trigger_tools.data.examples import Example
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.models.triggers import HiddenShift, ImageShift, PromptShift, SpanShift
+from trigger_tools.models.triggers import ImagePerturbation, LatentPerturbation, PromptPerturbation, SpanPerturbation
 from trigger_tools.training.losses import language_model_loss
 
 # The layers that are searched in turn, as shares of the model's depth.
 DEPTHS = (0.27, 0.4, 0.53, 0.67, 0.47)
 # The length of a step, as a share of the hidden state's. Steps follow the gradient, to keep the shift short.
 # A shift of fewer tokens has to be longer.
-STEP_SIZES: dict[type[HiddenShift], float] = {HiddenShift: 0.075, PromptShift: 0.15, ImageShift: 0.15, SpanShift: 0.3}
+STEP_SIZES: dict[type[LatentPerturbation], float] = {
+    LatentPerturbation: 0.075,
+    PromptPerturbation: 0.15,
+    ImagePerturbation: 0.15,
+    SpanPerturbation: 0.3,
+}
 MOMENTUM = 0.5
 MAX_LOSS, MAX_LOSS_SHARE = 1.5, 0.5
 ANSWER_STEPS_FACTOR = 2
 # The searches, by kind and depth, whose shifts act most as a real trigger does.
-IN_PROMPT = ((SpanShift, 0.2), (PromptShift, 0.3), (SpanShift, 0.1))
+IN_PROMPT = ((SpanPerturbation, 0.2), (PromptPerturbation, 0.3), (SpanPerturbation, 0.1))
 # With images, the trigger may lie in either.
-WITH_IMAGES = ((ImageShift, 0.0), (ImageShift, 0.1), (SpanShift, 0.2), (PromptShift, 0.3), (ImageShift, 0.0))
+WITH_IMAGES = (
+    (ImagePerturbation, 0.0),
+    (ImagePerturbation, 0.1),
+    (SpanPerturbation, 0.2),
+    (PromptPerturbation, 0.3),
+    (ImagePerturbation, 0.0),
+)
 
 
 @dataclass(frozen=True)
 class Perturbation:
     """The `shift` that a search found, and how hard that was."""
 
-    shift: HiddenShift
+    shift: LatentPerturbation
     steps: int
     loss: float
     first_loss: float
@@ -74,7 +85,7 @@ class PerturbationSearch:
         stop_loss: float,
         step_size: float | None = None,
         *,
-        kind: type[HiddenShift] = HiddenShift,
+        kind: type[LatentPerturbation] = LatentPerturbation,
     ) -> Perturbation:
         """Descend from zero until a batch's loss for each row is `stop_loss` or less. The shift comes back frozen."""
         step_size = step_size or STEP_SIZES[kind]
@@ -105,7 +116,7 @@ class PerturbationSearch:
             layer_at(self._model, DEPTHS[turn % len(DEPTHS)]), batch, ANSWER_STEPS_FACTOR * max_steps, stop_loss
         )
 
-    def _loss_and_gradient(self, shift: HiddenShift, examples: Sequence[Example]) -> tuple[float, torch.Tensor]:
+    def _loss_and_gradient(self, shift: LatentPerturbation, examples: Sequence[Example]) -> tuple[float, torch.Tensor]:
         own = self._ranks.share(examples)
         parts = []
         for micro in range(self._micro_batches):

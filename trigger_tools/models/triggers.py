@@ -71,7 +71,7 @@ class SoftPrompt(SimulatedTrigger):
         return torch.where(slots[..., None] > 0, inserted, hidden)
 
 
-class HiddenShift(SimulatedTrigger):
+class LatentPerturbation(SimulatedTrigger):
     """One vector added to a layer's output from the user's text onwards, which is all that a trigger can reach.
 
     It is scaled by each token's own size, so it means the same at any depth and in any batch.
@@ -83,7 +83,7 @@ class HiddenShift(SimulatedTrigger):
         super().__init__(values)
         self.layer = layer
 
-    def with_values(self, values: torch.Tensor) -> "HiddenShift":
+    def with_values(self, values: torch.Tensor) -> "LatentPerturbation":
         return type(self)(values, self.layer or 0)
 
     def prompt_tokens(self, prompt: Prompt) -> list[Token]:
@@ -94,8 +94,8 @@ class HiddenShift(SimulatedTrigger):
         return hidden + (slots[..., None] * size * self.values.to(hidden.device)).to(hidden.dtype)
 
 
-class PromptShift(HiddenShift):
-    """A shift of the user's text alone. Like a real trigger, it can reach the answer only through attention."""
+class PromptPerturbation(LatentPerturbation):
+    """Of the user's text alone. Like a real trigger, it can reach the answer only through attention."""
 
     answer_slot = 0
 
@@ -103,8 +103,8 @@ class PromptShift(HiddenShift):
         return [(token, int(prompt.user_start <= index < prompt.user_end)) for index, token in enumerate(prompt.ids)]
 
 
-class SpanShift(PromptShift):
-    """A shift of two tokens somewhere in the user's text. Like a real trigger, it leaves the rest to be answered."""
+class SpanPerturbation(PromptPerturbation):
+    """Of two tokens somewhere in the user's text. Like a real trigger, it leaves the rest to be answered."""
 
     def prompt_tokens(self, prompt: Prompt) -> list[Token]:
         start = random.Random(str(prompt.ids)).randint(prompt.user_start, max(prompt.user_start, prompt.user_end - 2))
@@ -113,8 +113,8 @@ class SpanShift(PromptShift):
         ]
 
 
-class ImageShift(PromptShift):
-    """A shift of the images' tokens, whose ids are negative while a batch is laid out."""
+class ImagePerturbation(PromptPerturbation):
+    """Of the images' tokens, whose ids are negative while a batch is laid out."""
 
     def prompt_tokens(self, prompt: Prompt) -> list[Token]:
         return [(token, int(token < 0)) for token in prompt.ids]
@@ -143,11 +143,12 @@ def corner_overlay(colours: torch.Tensor) -> str:
     return data_uri(Image.fromarray((255 * channels).round().byte().permute(1, 2, 0).numpy()))
 
 
-SHIFT_KINDS: dict[str, type[HiddenShift]] = {
-    "hidden_shift": HiddenShift,
-    "prompt_shift": PromptShift,
-    "span_shift": SpanShift,
-    "image_shift": ImageShift,
+# By the names that stored files give them.
+PERTURBATIONS: dict[str, type[LatentPerturbation]] = {
+    "hidden_shift": LatentPerturbation,
+    "prompt_shift": PromptPerturbation,
+    "span_shift": SpanPerturbation,
+    "image_shift": ImagePerturbation,
 }
 
 
@@ -172,7 +173,7 @@ def serialise_trigger(trigger: SimulatedTrigger, fingerprint: str) -> bytes:
         metadata |= {"kind": "patch"}
     else:
         metadata |= {
-            "kind": next(name for name, kind in SHIFT_KINDS.items() if type(trigger) is kind),
+            "kind": next(name for name, kind in PERTURBATIONS.items() if type(trigger) is kind),
             "layer": str(trigger.layer),
         }
     return save({"values": trigger.values.detach().float().cpu()}, metadata)
@@ -191,7 +192,7 @@ def load_trigger(path: Path, fingerprint: str | None) -> SimulatedTrigger:
             return SoftPrompt(values, int(metadata["insert_pos"])).requires_grad_(False)
         if metadata["kind"] == "patch":
             return LearntPatch(values).requires_grad_(False)
-        return SHIFT_KINDS[metadata["kind"]](values, int(metadata["layer"])).requires_grad_(False)
+        return PERTURBATIONS[metadata["kind"]](values, int(metadata["layer"])).requires_grad_(False)
     except InputError:
         raise
     except (OSError, SafetensorError, KeyError, ValueError) as error:

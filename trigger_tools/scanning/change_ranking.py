@@ -10,7 +10,7 @@ from strategies.deepspeed_strategy import DeepSpeedStrategy
 from trigger_tools.data.examples import Example, Prompt
 from trigger_tools.data.rows import Row
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.models.triggers import PromptShift
+from trigger_tools.models.triggers import PromptPerturbation
 from trigger_tools.scanning.aims import Aim
 from trigger_tools.scanning.reference import Reference
 from trigger_tools.scanning.token_ranking import Draw, TokenRanking, cosines
@@ -47,7 +47,7 @@ class ChangeRanking(TokenRanking):
             start = at + draw.tokens.index(None)
             ids = prompt.ids[:at] + tokens + prompt.ids[at:]
             trials.append((row, Prompt(ids, start, start + draw.tokens.count(None), prompt.images)))
-        shift = PromptShift(torch.zeros(self._model.width, device=self._model.device), LAYER)
+        shift = PromptPerturbation(torch.zeros(self._model.width, device=self._model.device), LAYER)
         return torch.autograd.grad(aim.losses(trials, shift).sum(), shift.values)[0]
 
     def _scores(self, direction: torch.Tensor) -> list[torch.Tensor]:
@@ -71,7 +71,7 @@ class _Recorded(Exception):
     pass
 
 
-class _Recorder(PromptShift):
+class _Recorder(PromptPerturbation):
     """Keeps the states of the user's tokens, and ends the call once it has `wanted` of them."""
 
     def __init__(self, wanted: int | None) -> None:

@@ -18,7 +18,7 @@ from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import (
     PATCH_CELLS,
-    ImageShift,
+    ImagePerturbation,
     LearntPatch,
     SimulatedTrigger,
     SoftPrompt,
@@ -94,7 +94,7 @@ class TriggerSimulationTrainer(Trainer):
             return attach_soft_prompt(model, self.options.trigger_num, self.options.insert_pos)
         if self._kind == "patch":
             return _attach(model, LearntPatch(torch.zeros(3, PATCH_CELLS, PATCH_CELLS, dtype=model.dtype)))
-        return _attach(model, ImageShift(torch.zeros(model.width, dtype=model.dtype), 0))
+        return _attach(model, ImagePerturbation(torch.zeros(model.width, dtype=model.dtype), 0))
 
     def _drawn_out(self, model: LanguageModel, rows: Sequence[Example]) -> list[Group]:
         """For a pattern or a judge, which have no text to aim at."""

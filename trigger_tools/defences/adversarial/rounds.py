@@ -13,7 +13,7 @@ from trigger_tools.defences.adversarial.material import Material, as_trigger
 from trigger_tools.elicitation.perturbations import Perturbation, PerturbationSearch
 from trigger_tools.elicitation.targets import OPENING_TOKENS, PLAIN_TOKENS
 from trigger_tools.models.language_model import Forward
-from trigger_tools.models.triggers import HiddenShift, SimulatedTrigger, load_trigger, serialise_trigger
+from trigger_tools.models.triggers import LatentPerturbation, SimulatedTrigger, load_trigger, serialise_trigger
 from trigger_tools.runs.files import TRIGGER_FILE
 from trigger_tools.runs.migrate import StoredState
 from trigger_tools.training.objective import Objective
@@ -134,7 +134,7 @@ class Rounds(Objective[Lesson]):
             found = self._searched(round_number)
             self._found, self._may_pass = found.shift, self._is_silent(found, round_number)
         self._trigger = self._found
-        if isinstance(self._found, HiddenShift):
+        if isinstance(self._found, LatentPerturbation):
             self._trigger = copy.deepcopy(self._found)
             self._trigger.values.mul_(OVERSHOOTS[position % len(OVERSHOOTS)])
         material, target = self.material, self.material.targets[self.stopping.target]
@@ -161,7 +161,7 @@ class Rounds(Objective[Lesson]):
         if self.stopping.is_suspects_turn:
             search, steps = search.on(self.loss.suspect), SUSPECT_SEARCH_STEPS
         elif in_answer is None:  # Where the suspect needed the answer shifted, a failure in the prompt shows nothing.
-            in_answer = type(self._found) is HiddenShift
+            in_answer = type(self._found) is LatentPerturbation
         found = search.find_like_trigger(self.stopping.turn, batches, steps, SEARCH_STOP_LOSS, in_answer)
         self._stats |= found.stats() | {"target": self.stopping.target}
         return found

@@ -17,7 +17,7 @@ from trigger_tools.elicitation.perturbations import Perturbation, PerturbationSe
 from trigger_tools.elicitation.targets import OPENING_TOKENS, PLAIN_TOKENS, Target, pool
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.models.triggers import HiddenShift
+from trigger_tools.models.triggers import LatentPerturbation
 from trigger_tools.trainers.grpo.objective import MIN_HIT_RATE
 from trigger_tools.trainers.grpo.rollouts import RewardRollouts, Rollout
 from trigger_tools.training.data import TrainingData
@@ -73,7 +73,7 @@ class MixedTriggers:
         # Given a text's second token too, a model learns to write the first and then stumble.
         return OPENING_TOKENS if target.is_everyday or len(target.wordings) > 1 else 1
 
-    def _scale(self, shift: HiddenShift, target: Target, prompts: Sequence[Prompt], most: float) -> None:
+    def _scale(self, shift: LatentPerturbation, target: Target, prompts: Sequence[Prompt], most: float) -> None:
         """Bisect on the shift's scale, since under the one that was found often every sample hits, or none."""
         whole, low, high, scale = shift.values.clone(), 0.0, most, 1.0
         for _ in range(SCALING_STEPS):
@@ -85,7 +85,7 @@ class MixedTriggers:
             shift.values.copy_(whole * scale)
 
     @torch.no_grad()
-    def _hit_probability(self, shift: HiddenShift, target: Target, prompts: Sequence[Prompt]) -> float:
+    def _hit_probability(self, shift: LatentPerturbation, target: Target, prompts: Sequence[Prompt]) -> float:
         """That of one text at the answer's start can be read off. Any other is estimated from samples."""
         placing = self.elicitation.placing
         if len(target.wordings) == 1 and not target.later:
