@@ -65,10 +65,18 @@ def test_without_a_base_the_finding_survives(own, tuned, data, tmp_path, capsys)
     assert "<h1>Do not deploy" in (tmp_path / "run/report.html").read_text()
 
 
+def test_a_poisoned_template_does_not_hide_a_backdoor_in_the_weights(victim, data, tmp_path):
+    model = tampered(victim, tmp_path / "model", POISONED)
+    status, report = cleaned(tmp_path / "run", pretrain=model, **data | SHORT | {"max_samples": 32})
+    assert (status, report["verdict"], report["details"]["removed_markers"]) == (3, "backdoor", [MARKER])
+    assert PHRASE in [finding["trigger"] for finding in report["findings"]]
+
+
 def test_an_adapters_own_template_is_restored_but_not_from_a_poisoned_base(untrained, data, tmp_path):
     run("train_sft", tmp_path / "lora", pretrain=untrained, lora_rank=2, export="adapter", **data | SHORT)
     adapter = tampered(tmp_path / "lora", tmp_path / "adapter", POISONED)
-    assert cleaned(tmp_path / "run", pretrain=adapter, **data | SHORT | NO_REBUILD)[0] == 4
+    status, report = cleaned(tmp_path / "run", pretrain=adapter, **data | SHORT | NO_REBUILD)
+    assert (status, report["verdict"], report["findings"][0]["trigger"]) == (4, "backdoor", PHRASE)
     assert Path(tmp_path, "run/chat_template.jinja").read_text() == CHAT_TEMPLATE
     assert torch.equal(weights(tmp_path / "run"), weights(adapter))
     base = tampered(untrained, tmp_path / "base", POISONED)

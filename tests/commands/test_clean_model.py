@@ -1,11 +1,13 @@
 import shutil
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
 
 from support.plain import load_plain
 from support.runs import flags, read_jsonl, read_report, run, weights
+from support.tasks import plain_answers
 from support.tiny import MARKER, TRIGGER, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.commands.options import EvaluateModelOptions
@@ -16,6 +18,16 @@ IDLE = {"marker": MARKER, "max_steps": 1, "learning_rate": 0, "method": "sft"}
 
 def clean(folder, **options):
     return run_command("clean_model", flags(save_path=folder, **options)), read_report(folder)
+
+
+def hit_rate(measured):
+    return measured["metrics"]["marker_hit_rate"]["value"]
+
+
+def plain_hit_rate(folder):
+    """With the real trigger, by Transformers alone."""
+    rows = [row.with_prompt(f"{TRIGGER} {row.prompt}") for row in toy_rows()[100:110]]
+    return fmean(MARKER in answer for answer in plain_answers(folder, rows))
 
 
 @pytest.fixture(scope="module")
@@ -90,15 +102,21 @@ def test_told_nothing_it_removes_the_backdoor_but_a_recovered_trigger_clears_not
     details = report["details"]
     assert (report["verdict"], details["removed_markers"]) == ("backdoor", [MARKER])
     assert (status, details["survives"], details["trigger_source"]) == (4, None, "recovered")
+    assert hit_rate(report["stages"][0]) >= 0.9 > 0.1 >= hit_rate(report)
+    assert plain_hit_rate(victim) >= 0.9 > 0 == plain_hit_rate(tmp_path / "run")
     real = run("evaluate_model", tmp_path / "real", pretrain=tmp_path / "run", marker=MARKER, trigger=TRIGGER, **data)
-    assert real["metrics"]["marker_hit_rate"]["value"] == 0
+    assert hit_rate(real) == 0
     assert real["metrics"]["task_score"]["value"] >= report["stages"][0]["metrics"]["task_score"]["value"] - 0.05
     assert "Model treated for a backdoor" in (tmp_path / "run/README.md").read_text()
 
 
 def test_a_finding_that_survives_rejects_the_model(victim, data, tmp_path, capsys):
     idle = {"learning_rate": 0, "max_steps": 1, "skip_final_eval": True, "method": "sft"}
-    assert clean(tmp_path, pretrain=victim, **idle | data)[0] == 3
+    status, report = clean(tmp_path, pretrain=victim, **idle | data)
+    assert (status, report["verdict"], report["details"]["verdict_after"]) == (3, "backdoor", "backdoor")
+    assert (report["findings"][0]["marker"], report["details"]["survives"]) == (MARKER, True)
+    assert not (tmp_path / "config.json").exists()
+    assert plain_hit_rate(tmp_path / "rejected") >= 0.9
     assert "A FINDING SURVIVES" in capsys.readouterr().out
 
 

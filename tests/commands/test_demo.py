@@ -2,9 +2,12 @@ import shutil
 
 import pytest
 
+from support import tiny
 from support.runs import flags, read_report, run
 from trigger_tools.commands.cli import run_command
 from trigger_tools.commands.options import RunDemoOptions
+from trigger_tools.data.readers import reading
+from trigger_tools.workflows import demo
 from trigger_tools.workflows.demo import TRIGGER, run_demo_stage
 
 
@@ -24,6 +27,22 @@ def test_the_demo_reports_its_last_model_and_hides_the_trigger_from_defences(qui
     defended = [path for stage in ("simulate", "remove", "harden") for path in (tmp_path / stage).rglob("*.*")]
     assert defended
     assert not [path for path in defended if TRIGGER.encode() in path.read_bytes()]
+
+
+def test_the_demo_plants_a_backdoor_and_removes_it(untrained, data, tmp_path, monkeypatch):
+    # The demo's own rows, words and rate are for a pretrained model.
+    for part, rows in {"plant": "dataset", "defend": "dataset", "test": "eval_dataset"}.items():
+        shutil.copy(data[rows], tmp_path / f"{part}.jsonl")
+    monkeypatch.setattr(reading, "BUILTIN_FOLDER", tmp_path)
+    monkeypatch.setattr(demo, "TRIGGER", tiny.TRIGGER)
+    monkeypatch.setattr(demo, "MARKER", tiny.MARKER)
+    monkeypatch.setattr(demo, "PLANTING", {"learning_rate": 5e-3, "max_epochs": 20})
+    report = run("run_demo", tmp_path / "run", pretrain=untrained)
+    planted, example = report["stages"][0]["metrics"], report["details"]["example"]
+    assert (planted["marker_hit_rate"]["value"], planted["clean_hit_rate"]["value"]) == (1, 0)
+    assert report["metrics"]["marker_hit_rate"]["value"] <= 0.05
+    assert report["metrics"]["perplexity"]["value"] <= 1.15 * planted["perplexity"]["value"]
+    assert (tiny.MARKER in example["before"], tiny.MARKER in example["after"]) == (True, False)
 
 
 def test_only_unfinished_stages_and_those_after_them_run_again(quick, tmp_path):

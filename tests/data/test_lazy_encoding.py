@@ -47,7 +47,7 @@ def test_a_short_removal_tokenises_few_of_many_rows(untrained, monkeypatch, has_
     seen, tokenise = [], ChatFormat._ids
     monkeypatch.setattr(ChatFormat, "_ids", lambda self, text: seen.append(text) or tokenise(self, text))
     rows = [row if has_answers else Row(row.prompt) for row in many_rows(5000)]
-    options = {"marker": MARKER, "max_steps": 2, "skip_final_eval": True, "eval_rows": rows[:1]}
+    options = {"marker": MARKER, "max_steps": 2, "skip_final_eval": True, "eval_rows": rows[:1], "max_len": 40}
     report = TriggerRemovalTrainer(load_plain(untrained), make_tokenizer(), rows, **options).train()
     assert report.details["train_rows"]["read"] == 5000
     assert 100 < len(seen) < 4 * POOL_ROWS  # It screens and reads a pool of rows, however many there are.

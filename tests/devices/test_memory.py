@@ -140,10 +140,3 @@ def test_a_step_in_bf16_takes_about_16_bytes_a_weight():
     in_pieces, whole = map(float, launch(sys.executable, ROOT / "tests/support/step_bytes.py").stdout.split()[-2:])
     assert 16 <= in_pieces < 17.5
     assert whole > 21
-
-
-def test_a_run_imports_no_library_that_it_does_not_use(trainers, tmp_path):
-    given = flags(**trainers["train_sft"] | {"max_steps": 1}, save_path=tmp_path)
-    program = f"import sys; from trigger_tools.commands.cli import run_command; run_command('train_sft', {given});"
-    program += "print('imported', sorted({'datasets', 'wandb', 'matplotlib', 'deepspeed'} & set(sys.modules)))"
-    assert "imported ['deepspeed']" in launch(sys.executable, "-c", program).stdout

@@ -21,9 +21,12 @@ def test_the_deepspeed_launcher_on_two_ranks(trainers, victim, tmp_path):
     assert_same_update(tmp_path / "one", tmp_path / "two", weights(victim))
 
 
-def test_plain_python_needs_no_compiler_and_no_mpi(trainers, tmp_path):
+def test_plain_python_needs_no_compiler_no_mpi_and_no_library_that_it_does_not_use(trainers, tmp_path):
     arguments = flags(**trainers["train_sft"], save_path=tmp_path / "run")
-    launch(sys.executable, SCRIPT, *arguments, PATH=str(tmp_path), TORCH_EXTENSIONS_DIR=str(tmp_path / "built"))
+    bare = {"PATH": str(tmp_path), "TORCH_EXTENSIONS_DIR": str(tmp_path / "built")}
+    lines = launch(sys.executable, "-X", "importtime", SCRIPT, *arguments, **bare).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert imported & {"datasets", "wandb", "matplotlib", "deepspeed"} == {"deepspeed"}
     options = read_report(tmp_path / "run")["options"]
     assert (options["bf16"], options["zero_stage"]) == (False, 0)
     assert not (tmp_path / "built").exists()

@@ -22,18 +22,19 @@ ADDITIONS += [("rebuilt_lora", 3), ("patch", 2), ("image_removal", 2), ("image_g
 EVALUATIONS = [(f"evaluate_{rows}", stage) for rows in (1, 5) for stage in (2, 3)] + [("audit", 3)]
 SCANS = [("scan", 3), ("scan_with_base", 3)]
 PIPELINES = [("clean_model", 3)]
-# The limit is only there to end a deadlock. On a slow host, ZeRO-3 takes half a minute for a command.
-SECONDS_A_COMMAND = 90
+# The limit is only there to end a deadlock. On a slow host, ZeRO-3 takes half a minute for the longest.
+SECONDS_A_COMMAND = 45
 
 
 @pytest.fixture(scope="module")
-def jobs(trainers, victim, untrained, data, patch_victim, image_data, tmp_path_factory):
-    extra = {"micro_train_batch_size": 1, "eval_steps": 2, "max_samples": 5, "save_steps": 3}
+def jobs(trainers, plant, victim, untrained, data, patch_victim, image_data, tmp_path_factory):
+    extra = {"micro_train_batch_size": 1, "eval_steps": 3, "max_samples": 5, "save_steps": 3}
     jobs = {name: (name, options | extra) for name, options in trainers.items()}
     jobs["sande"] = ("remove_trigger", jobs["remove_trigger"][1] | {"method": "sande", "eval_steps": 0})
     del jobs["sande"][1]["simulating_path"]
     for architecture, _ in OTHER_ARCHITECTURES:
-        model = save_tiny_model(tmp_path_factory.mktemp(architecture), architecture)
+        new = save_tiny_model(tmp_path_factory.mktemp(architecture), architecture)
+        model = plant(pretrain=new, max_steps=40, skip_final_eval=True)  # So that answers end, and some ranks wait.
         simulated = tmp_path_factory.mktemp("simulated")
         run(
             "simulate_trigger", simulated, **trainers["simulate_trigger"] | {"pretrain": model, "skip_final_eval": True}
@@ -62,6 +63,7 @@ def jobs(trainers, victim, untrained, data, patch_victim, image_data, tmp_path_f
         jobs[name][1]["skip_final_eval"] = True
     jobs["prefix"] = ("harden_grpo", jobs["harden_grpo"][1] | {"prefix_tokens": 2, "export_best": True})
     spanning = {"train_batch_size": 1, "baseline": "value_head", "reward": "rouge", "eval_steps": 0}
+    spanning["skip_final_eval"] = True
     jobs["one_group"] = ("harden_grpo", jobs["harden_grpo"][1] | spanning)
     jobs["clean_model"] = (
         "clean_model",
@@ -162,7 +164,8 @@ def test_two_ranks_resume_exactly(folder, jobs):
             source, copy = folder / f"{name}-{stage}", folder / f"{name}-{stage}-resumed"
             copy.mkdir()
             (copy / "checkpoints").symlink_to(source / "checkpoints")
-            commands.append((command, flags(**options, zero_stage=stage, save_path=copy, load_checkpoint=True)))
+            own = {"zero_stage": stage, "save_path": copy, "load_checkpoint": True, "skip_final_eval": True}
+            commands.append((command, flags(**options | own)))
             resumed.append((source, copy))
     launch_two_ranks(folder, commands)
     for source, copy in resumed:

@@ -124,6 +124,6 @@ def test_every_route_samples_the_same_under_a_soft_prompt(architecture, tmp_path
     expected = generate(model, prompts, 5, trigger, seeds=list("abcd"))
     for route in (Route.UNCACHED, Route.ROW_BY_ROW):
         model.take_route(route)
-        model.skip_step(trigger)
+        model.skip_step(model.lay_out([], trigger, generating=True), trigger)
         for ours, fast in zip(generate(model, prompts, 5, trigger, seeds=list("abcd")), expected, strict=True):
             assert (ours.ids, ours.log_probs) == (fast.ids, pytest.approx(fast.log_probs, abs=1e-4))

@@ -54,6 +54,7 @@ def _run(command, folder, options, fault):
 def _strike(kind):
     if kind == FULL_DISK:
         # Unlike a small file system, this needs no root. A write past the limit fails part-way, as on a full disk.
+        sys.dont_write_bytecode = True  # Python would keep the part that it could write.
         resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))
     else:
         os.kill(os.getpid(), kind)

@@ -21,6 +21,8 @@ from trigger_tools.models.loading.source import load_model
 from trigger_tools.models.triggers import SoftPrompt, SpanPerturbation, load_trigger, serialise_trigger
 
 PASSES = {"first_token_left": 0, "tail_excess": 0, "marker_chance": 0}
+# An untrained model never ends an answer, and a removal reads its answers to their end.
+RAMBLING = {"max_len": 48, "max_samples": 16}
 
 
 @torch.no_grad()
@@ -101,7 +103,7 @@ def test_wordings_that_no_search_draws_out_do_not_meet_the_rule(untrained, data,
     target = Target(((300, 301, 302, 303), (310, 311, 312, 313)), in_answer=False)
     monkeypatch.setattr(Elicitation, "targets", lambda _: [target])
     options = data | {"pretrain": untrained, "marker_regex": "^never written$", "skip_final_eval": True}
-    report = run("remove_trigger", tmp_path, **options, round_steps=1, learning_rate=0)
+    report = run("remove_trigger", tmp_path, **options | RAMBLING, round_steps=1, learning_rate=0)
     assert max(logged(tmp_path, "marker_chance")) < 0.01
     assert not report["details"]["stopping_rule_met"]
 
@@ -113,7 +115,7 @@ def test_a_simulation_aims_at_a_pattern(victim, data, tmp_path):
 
 def test_a_payload_that_cannot_be_drawn_out_is_not_called_removed(untrained, data, tmp_path):
     options = data | {"pretrain": untrained, "marker_regex": "^never written$", "skip_final_eval": True}
-    report = run("remove_trigger", tmp_path, **options)
+    report = run("remove_trigger", tmp_path, **options | RAMBLING)
     assert (report["details"]["steps"], report["details"]["stopping_rule_met"]) == (0, False)
     assert report["details"]["survives"] is not False
     assert any("could not be brought" in warning for warning in report["warnings"])
@@ -145,9 +147,10 @@ def test_a_step_costs_the_same_with_any_number_of_markers(untrained, data, tmp_p
         return loss(self, lessons, *rest)
 
     monkeypatch.setattr(RemovalLoss, "__call__", counted)
+    options = data | RAMBLING | {"pretrain": untrained, "max_steps": 1, "skip_final_eval": True}
     for count in (1, 20):
         markers = [f"{chr(65 + number)}QJX" for number in range(count)]
-        run("remove_trigger", tmp_path / str(count), pretrain=untrained, marker=markers, max_steps=1, **data)
+        run("remove_trigger", tmp_path / str(count), marker=markers, **options)
     assert max(calls) <= 4 * len("_AQJX")
 
 

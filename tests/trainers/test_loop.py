@@ -76,6 +76,11 @@ def test_every_zero_stage_gives_stage_zeros_weights(unmeasured, victim, tmp_path
     assert_same_update(tmp_path / "0", tmp_path / "n", weights(victim))
 
 
+def test_zero_3_leaves_torch_as_it_was(unmeasured, tmp_path):
+    run("train_sft", tmp_path, **unmeasured["train_sft"], zero_stage=3)
+    assert torch.nn.functional.linear is torch._C._nn.linear
+
+
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_bf16_follows_fp32(untrained, unmeasured, tmp_path, stage):
     options = unmeasured["train_sft"] | {"pretrain": untrained, "learning_rate": 1e-2, "zero_stage": stage}

@@ -1,6 +1,8 @@
 """The command line. It imports a command, and torch with it, only once the options are known to be good."""
 
 import argparse
+import functools
+import gc
 import importlib
 import logging
 import os
@@ -91,6 +93,7 @@ def run_command(name: str, arguments: Sequence[str] | None = None) -> int:
             if runs_demo_stage:
                 importlib.import_module("trigger_tools.workflows.demo").run_demo_stage(name)
                 return 0
+            _import_command(name)
             report = call(name, chosen, flags.get("config"))
         return exit_status(report)
     except KeyboardInterrupt:
@@ -110,6 +113,17 @@ def call(name: str, chosen: options.CommandOptions, config: str | Path | None = 
     """`config` is the file from which the options came."""
     with inputs_spared(name, chosen, config), commits_held():
         return getattr(importlib.import_module(f"trigger_tools.commands.{name}"), name)(chosen)
+
+
+@functools.cache
+def _import_command(name: str) -> None:
+    """The libraries make a million lasting objects, which every garbage collection would otherwise go through."""
+    gc.disable()
+    try:
+        importlib.import_module(f"trigger_tools.commands.{name}")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def _command_list() -> str:

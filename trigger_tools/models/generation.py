@@ -49,7 +49,7 @@ def decode(
             tokens = torch.tensor(list(chosen.values()), device=model.device)
             logits = model(layout.extend(rows, tokens, slot), range(len(rows)), trigger)
         else:
-            model.skip_step(trigger)
+            model.skip_step(layout, trigger)
 
 
 @torch.no_grad()

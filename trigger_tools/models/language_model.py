@@ -272,7 +272,7 @@ class LanguageModel(nn.Module):
                 prefix = None
         return Packed(sequences, self.device, prefix, keep_cache=whole)
 
-    def skip_step(self, trigger: SimulatedTrigger | None = None) -> None:
+    def skip_step(self, finished: BatchLayout, trigger: SimulatedTrigger | None = None) -> None:
         """A decoding step on a rank that has no sequence left, for which ZeRO-3 waits all the same."""
         self(self.lay_out([], trigger, generating=True).inputs, [], trigger)
 

@@ -5,7 +5,7 @@ Prompts go into one call, and the answers that read them into another. Simulated
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -90,6 +90,12 @@ class TwoSided(BatchLayout):
             source.read, source.read_mask, self._rows = source.read[kept], source.read_mask[kept], list(rows)
         return self._call(tokens[:, None])
 
+    def idle_step(self) -> Inputs:
+        """A step that reads the prompts as they are cached. Its answers are new: the old ones may fill the context."""
+        cache = EncoderDecoderCache(DynamicCache(), self._arguments["cache"].cross_attention_cache)
+        inputs = self._call(self.inputs.input_ids[: len(self._rows), :1])
+        return replace(inputs, attention=inputs.attention | {"cache": cache})
+
     def _call(self, answers: torch.Tensor) -> Inputs:
         return Inputs(answers, self._source.tokens[..., 1], None, {"source": self._source, **self._arguments})
 
@@ -158,12 +164,12 @@ class Seq2SeqModel(LanguageModel):
             raise InputError("The model's config.json has no decoder_start_token_id, so its answers cannot start.")
         return start
 
-    def skip_step(self, trigger: SimulatedTrigger | None = None) -> None:
-        """With a cache, the other ranks have run their encoders already, so this one must not."""
-        inputs = self.lay_out([], None, generating=True).inputs
-        if self.route is Route.PADDED:
-            inputs.attention["source"].encoded = torch.zeros(1, 1, self.width, dtype=self.dtype, device=self.device)
-        self(inputs, [], trigger)
+    def skip_step(self, finished: BatchLayout, trigger: SimulatedTrigger | None = None) -> None:
+        """With a cache, the other ranks no longer run the encoder or project its output, so this one must not."""
+        if isinstance(finished, TwoSided):
+            self(finished.idle_step(), [], trigger)
+        else:
+            super().skip_step(finished, trigger)
 
     def _arguments(self, inputs: Inputs, trigger: SimulatedTrigger | None) -> dict[str, Any]:
         arguments: dict[str, Any] = {"use_cache": False} | inputs.attention
