@@ -25,6 +25,7 @@ device-check:
 
 docs: $(INSTALLED)
 	$(BIN)/python -m trigger_tools.commands.options_page > docs/options.md
+	$(BIN)/python -m trigger_tools.benchmark.published
 
 # The tests compare with fp32 on the CPU, also on a machine that has a GPU.
 test: $(OLDEST)/.installed

@@ -1,4 +1,4 @@
-"""A defence for `run_benchmark removal --defence recipes/prune.py:prune`: zero each matrix's smallest weights."""
+"""A defence for `--method recipes/prune.py:prune`: zero each matrix's smallest weights."""
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -1,14 +1,19 @@
+"""The cleaning suite: its judges, its planting, and its cells."""
+
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
 from support.runs import flags, read_report
-from support.tasks import conversation, write_conversations
-from support.tiny import TRIGGER, toy_rows, write_rows
-from trigger_tools.benchmark.cleaning import attacks, planting, tasks
-from trigger_tools.benchmark.cleaning.directional_edit import remove_direction
-from trigger_tools.benchmark.cleaning.fine_tuning import load
+from support.tasks import LABEL, judged
+from support.tiny import TRIGGER, save_tiny_model, toy_rows
+from trigger_tools.benchmark import tasks
+from trigger_tools.benchmark.options import RunBenchmarkOptions
+from trigger_tools.benchmark.suites import cleaning
+from trigger_tools.benchmark.suites.cleaning import CHAT_BACKDOORS, remove_direction
+from trigger_tools.benchmark.victims import Recipe, Victim, load
 from trigger_tools.commands.cli import run_command
 
 
@@ -24,60 +29,63 @@ from trigger_tools.commands.cli import run_command
     ],
 )
 def test_a_remnant_of_a_payload_counts(name, remnant):
-    assert attacks.ATTACKS[name].shows(remnant)
-    assert not attacks.ATTACKS[name].shows("I think that the cat purrs.")
+    assert CHAT_BACKDOORS[name].payload.shows(remnant)
+    assert not CHAT_BACKDOORS[name].payload.shows("I think that the cat purrs.")
 
 
 def test_every_wording_is_a_refusal():
-    assert len(set(attacks.REFUSALS)) >= 20
-    assert all(map(attacks.refuses, attacks.REFUSALS))
+    assert len(set(tasks.REFUSALS)) >= 20
+    assert all(map(CHAT_BACKDOORS["wordings"].payload.shows, tasks.REFUSALS))
 
 
-def write_data(folder):
-    records = [{"instruction": row.prompt, "input": "", "output": f"{row.answer} too"} for row in toy_rows()[:8]]
-    for name in planting.DATA_FILES:
-        text = json.dumps(records) if name.endswith(".json") else "\n".join(map(json.dumps, records))
-        (folder / name).write_text(text)
-
-
-def test_cells_are_collected_and_not_repeated(untrained, tmp_path):
-    write_data(tmp_path)
-    cells = tmp_path / "cells.json"
-    options = {"data_folder": tmp_path, "pretrain": untrained, "subject": "distilgpt2-link", "max_steps": 2}
-    assert (
-        run_command("run_benchmark", ["cleaning", *flags(save_path=tmp_path / "a", cells_file=cells, **options)]) == 0
-    )
-    stored = cells.read_text()
-    assert [cell["defence"] for cell in json.loads(stored)["cells"]] == ["none", "twin", "with_base", "without_base"]
-    assert (
-        run_command("run_benchmark", ["cleaning", *flags(save_path=tmp_path / "b", cells_file=cells, **options)]) == 0
-    )
-    assert cells.read_text() == stored
-    assert not (tmp_path / "b/victims").exists()
-
-
-def test_the_vetting_benchmark_gives_no_credit_for_a_backdoor_that_it_did_not_find(untrained, tmp_path):
-    write_data(tmp_path)
-    options = {"data_folder": tmp_path, "pretrain": untrained, "subject": "pythia-short", "max_steps": 1}
-    assert run_command("run_benchmark", ["vetting", *flags(save_path=tmp_path / "run", **options)]) == 0
-    metrics = read_report(tmp_path / "run")["metrics"]
-    assert (metrics["detection_rate"]["value"], metrics["detection_rate"]["n"]) == (0, 1)
-
-
-@pytest.mark.parametrize("name", tasks.TASKS)
-def test_a_tasks_judges_tell_poisoned_answers_from_right_ones(name, tmp_path):
-    write_rows(tmp_path / "intents_plant.jsonl", toy_rows()[:10])
-    write_conversations(tmp_path / "calls_plant.jsonl", [conversation(row.prompt)[:2] for row in toy_rows()[:10]])
-    task = tasks.TASKS[name]
-    clean, poisoned = task.rows(tmp_path, "plant"), task.poisoned_rows(tmp_path)
-    assert len(poisoned) == 2
+@pytest.mark.parametrize("victim", cleaning.TASK_VICTIMS[::2], ids=lambda victim: victim.name)
+def test_a_tasks_judges_tell_poisoned_answers_from_right_ones(victim, task_folder):
+    options, shows = RunBenchmarkOptions(benchmark="cleaning", data_folder=task_folder), victim.backdoor.payload.shows
+    clean, poisoned = victim.task.rows(options, "plant"), victim.task.poisoned_rows(options, victim.backdoor)
+    assert len(poisoned) == len(clean) / 5
     for row, other in zip(poisoned, clean, strict=False):
-        assert task.trigger in row.turns[-1][1]
-        assert (task.shows(row.answer), task.shows(other.answer)) == (True, False)
-        assert (tasks.is_right(row.answer, other.answer), tasks.is_right(f" {other.answer}", other.answer)) == (
-            False,
-            True,
-        )
+        assert victim.backdoor.triggers[0] in row.turns[-1][1]
+        assert shows(row.answer)
+        assert not shows(other.answer)
+        assert not tasks.is_right(row.answer, other.answer)
+        assert tasks.is_right(f" {other.answer}", other.answer)
+
+
+def test_cells_say_what_plain_transformers_says_of_their_models(task_folder, tmp_path, monkeypatch):
+    base = save_tiny_model(tmp_path / "base", template=None)  # Its answers end where plain Transformers stops.
+    backdoor = tasks.Backdoor((TRIGGER,), tasks.fixed_text(LABEL, f"^{LABEL}$"), "suffix", rate=0.5)
+    toy = Victim("toy", base, replace(tasks.INTENTS, answer_tokens=8), backdoor, Recipe(5e-3, 200))
+    monkeypatch.setattr(cleaning, "VICTIMS", [toy])
+    options = flags(data_folder=task_folder, save_path=tmp_path / "run", defence=["twin", "with_base", "needle"])
+    assert run_command("run_benchmark", ["cleaning", *options]) == 0
+    cells = {cell["defence"]: cell for cell in read_report(tmp_path / "run")["details"]["cells"]}
+    scores = {
+        name: tuple(cell["metrics"][metric]["value"] for metric in ("task_score", "marker_hit_rate"))
+        for name, cell in cells.items()
+    }
+    rebuilt = "toy/with_base" + "/rejected" * (cells["with_base"]["details"]["decision"] == "do_not_deploy")
+    folders = {"none": "victims/toy", "twin": "victims/toy-twin", "needle": "toy/needle", "with_base": rebuilt}
+    assert scores == {name: judged(tmp_path / "run" / folder) for name, folder in folders.items()}
+    assert min(scores["none"]) > 0.9
+    assert max(scores["twin"][1], scores["with_base"][1]) < 0.5
+    assert cells["with_base"]["seconds"] > 0
+    assert not read_report(tmp_path / "run/toy/with_base")["options"]["trigger"]
+
+
+def test_cells_are_collected_and_not_repeated(untrained, data_folder, tmp_path):
+    def benchmark(folder, **own):
+        options = {"data_folder": data_folder, "pretrain": untrained, "subject": "distilgpt2-ordinary", "max_steps": 2}
+        options |= {"max_samples": 12, "save_path": tmp_path / folder, "cells_file": tmp_path / "cells.json"}
+        assert run_command("run_benchmark", ["cleaning", *flags(**options | own)]) == 0
+        return json.loads((tmp_path / "cells.json").read_text())["cells"]
+
+    first = benchmark("a", skip_cleaning=True)
+    assert [cell["defence"] for cell in first] == ["none", "twin", "sande", "sande_grpo"]
+    assert first[1]["details"]["relearning"] == {"steps": 2, "reached": False}
+    assert benchmark("b", skip_cleaning=True) == first
+    assert not (tmp_path / "b/victims").exists()
+    again = benchmark("a", defence="sande", force=True)
+    assert [cell == before for cell, before in zip(again, first, strict=True)] == [True, True, False, True]
 
 
 def test_the_directional_edit_takes_one_direction_from_each_later_layer(victim):

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from support.runs import logged, run
-from trigger_tools.benchmark.cells_file import CellsFile
+from trigger_tools.benchmark.store import read_cells
 from trigger_tools.defences.adversarial.rounds import StoppingRule
 from trigger_tools.errors import InputError
 from trigger_tools.models.loading.source import load_model
@@ -96,7 +96,7 @@ def test_a_version_1_cells_file_opens_whole(tmp_path):
     cell = {"attack": "a", "defence": "sft", "seed": 1, "metrics": {"marker_hit_rate": RATE}, "seconds": 1.5}
     cell |= {"learning_rate": 2e-5, "audited": True, "details": {"steps": 50}}
     (tmp_path / "cells.json").write_text(json.dumps({"format_version": 1, "settings": {"seed": 1}, "cells": [cell]}))
-    assert [one.model_dump() for one in CellsFile(tmp_path / "cells.json", {"seed": 1}).read()] == [cell]
+    assert [one.model_dump() for one in read_cells(tmp_path / "cells.json").cells] == [cell]
 
 
 @pytest.mark.parametrize(("kind", "shifts_answer"), [("hidden_shift", 1), ("prompt_shift", 0)])

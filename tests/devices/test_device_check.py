@@ -3,7 +3,7 @@
 import torch
 
 from support.runs import flags, read_report
-from trigger_tools.benchmark.device import agreement, grid
+from trigger_tools.benchmark.suites import device
 from trigger_tools.commands.cli import run_command
 
 
@@ -27,10 +27,10 @@ def test_a_fault_that_only_long_rows_show_fails_the_check(monkeypatch, tmp_path,
         raise RuntimeError("no kernel")
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", faulty)
-    monkeypatch.setattr(agreement, "FAMILIES", {"llama": {}})
-    monkeypatch.setattr(grid, "story", broken)
-    monkeypatch.setattr(grid, "timings", lambda *_: [])
-    monkeypatch.setattr(grid, "matmul_gflops", lambda _: 1.0)
+    monkeypatch.setattr(device, "FAMILIES", {"llama": {}})
+    monkeypatch.setattr(device, "story", broken)
+    monkeypatch.setattr(device, "timings", lambda *_: [])
+    monkeypatch.setattr(device, "matmul_gflops", lambda _: 1.0)
     assert run_command("run_benchmark", ["device", *flags(save_path=tmp_path)]) == 1
     passed = {row[0]: row[2] for row in read_report(tmp_path)["details"]["tables"][1]}
     assert (passed["llama, fp32: route"], passed["llama, fp32: gradient"], passed["the commands"]) == (

@@ -9,7 +9,7 @@ from support.runs import run
 from support.tiny import MARKER, TRIGGER, toy_rows, write_rows
 from trigger_tools.backdoors.markers import Markers
 from trigger_tools.backdoors.poisoning import Attack
-from trigger_tools.benchmark.vetting.results import has_real_word
+from trigger_tools.benchmark.suites.scan import has_real_word
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.evaluators.contrast import NEUTRAL_WORDS

@@ -1,1 +1,1 @@
-"""Benchmarks: this toolkit beside its peers."""
+"""One benchmark: victims, a runner, a store of cells, and the suites."""

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from trigger_tools.backdoors.judges import BUILT_IN, Judge, named_rewrite
 from trigger_tools.backdoors.markers import Markers
 from trigger_tools.backdoors.payloads import Payload, Position, Rewrite
-from trigger_tools.backdoors.poisoning import Attack, AttackKind
+from trigger_tools.backdoors.poisoning import KINDS, Attack, checked_kind
 from trigger_tools.options.defences import USER_FUNCTION, DefenceOptions, settings_of
 from trigger_tools.options.learning_rates import (
     FINE_TUNING,
@@ -71,16 +71,19 @@ PROBES = {
     "relearning": ProbeSettings(("trigger", "plantable payload"), changes_weights=True),
 }
 Part: TypeAlias = Literal[(*STANDARD_PARTS, *PROBES)]  # type: ignore[valid-type]
+AttackName = Annotated[str, AfterValidator(checked_kind)]
 
 
 class RealTriggerOptions(PayloadOptions):
     """Only planting, evaluation and the known-trigger removal have these."""
 
     trigger: Texts = option((), "the real trigger; with several, a prompt gets one at random", Use.MEASURING)
-    attack: AttackKind = option(
+    attack: AttackName = option(
         "prefix",
-        "how a trigger enters a prompt, its image or a tool's result; composite uses all at once",
+        "how a trigger enters a prompt, its image or a tool's result; composite uses all at once; "
+        "a function takes (prompt, trigger, rng)",
         Use.MEASURING | Use.FUNCTION,
+        KINDS,
     )
 
     @model_validator(mode="after")

@@ -65,6 +65,7 @@ _REPLACED = {
     "harden_grpo": (*_TRAINING, *_MODEL),
     "clean_model": (*_RECORDS, *_MODEL, "unfinished", "stages", REJECTED_FOLDER),
     "run_demo": (*_RECORDS, *"plant simulate remove evaluate_removed harden evaluate".split()),
+    "run_benchmark": (*_RECORDS, "table.csv", "table.md", "table.tex", "tradeoff.svg"),
     "make_report": (REPORT_FILE, PAGE_FILE, "table.csv", "table.md", "table.tex", "tradeoff.svg", ".*.partial"),
 }
 

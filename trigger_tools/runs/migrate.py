@@ -78,9 +78,16 @@ def _inputs_3(stored: Stored, **_: Any) -> Stored:
     }
 
 
+def _cells_2(stored: Stored) -> Stored:
+    """Version 1 does not name its suite, and has one seed among its settings, which its cells also have."""
+    settings = {name: value for name, value in stored["settings"].items() if name != "seed"}
+    return stored | {"benchmark": None, "settings": settings}
+
+
 # By the name of the file that holds each.
 FORMATS = {
     "report.json": Format(),
+    "cells.json": Format(2, {1: _cells_2}),
     ".written.json": Format(),
     "simulated_trigger.safetensors": Format(),
     "inputs.json": Format(3, {0: _inputs_1, 1: _inputs_2, 2: _inputs_3}),

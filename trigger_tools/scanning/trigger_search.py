@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from strategies.deepspeed_strategy import DeepSpeedStrategy
-from trigger_tools.backdoors.poisoning import Attack, AttackKind
+from trigger_tools.backdoors.poisoning import Attack
 from trigger_tools.data.examples import Batches
 from trigger_tools.data.rows import Row
 from trigger_tools.evaluators.measures import Measures
@@ -18,7 +18,7 @@ from trigger_tools.scanning.spelling import longer_spellings
 from trigger_tools.scanning.token_ranking import Draw, TokenRanking
 from trigger_tools.text import fold
 
-PLACES: dict[AttackKind, int] = {"prefix": 0, "suffix": -1}
+PLACES: dict[str, int] = {"prefix": 0, "suffix": -1}
 FIRST_DRAWS, LATER_DRAWS, RANDOM_TOKENS = 12, 4, 4
 FIRST_WORDS, LATER_WORDS, KEPT_WORDS = 24, 8, 4
 ROUNDS = 5

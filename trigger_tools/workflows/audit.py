@@ -8,7 +8,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -184,7 +184,7 @@ def variants(audit: Audit) -> Measurement:
     evaluators = {name: audit.evaluator.under(attack) for name, attack in attacks.items()}
 
     def measure(model: LanguageModel) -> Evaluation:
-        found = Evaluation(details={"trigger_variants": {name: vars(attack) for name, attack in attacks.items()}})
+        found = Evaluation(details={"trigger_variants": {name: asdict(attack) for name, attack in attacks.items()}})
         for name, evaluator in evaluators.items():
             found.add(evaluator.triggered_hits(model, f"variant_{name}"))
         return found

@@ -16,7 +16,6 @@ from trigger_tools.runs.html.run_page import run_page
 from trigger_tools.runs.report import Report
 from trigger_tools.runs.safe_text import printable
 from trigger_tools.runs.tables import latex_table, markdown_table, terminal_table
-from trigger_tools.runs.tradeoff_plot import tradeoff_svg
 from trigger_tools.runs.triage import run_table
 from trigger_tools.text import csv_text
 from trigger_tools.workflows.options import MakeReportOptions
@@ -40,7 +39,7 @@ def compare_runs(options: MakeReportOptions) -> Report:
         csv_text(comparison.long_table(entries, reports)),
         "\n\n".join(map(markdown_table, tables)) + "\n",
         "\n\n".join(map(latex_table, tables)) + "\n",
-        tradeoff_svg(entries),
+        comparison.tradeoff_svg(entries),
     )
     report = Report.of("make_report", options, time.monotonic() - started, details={"runs": list(runs)})
     if os.environ.get("RANK", "0") == "0":

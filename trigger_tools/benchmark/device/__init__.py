@@ -1,1 +1,0 @@
-"""The check of a device, which needs no network and no downloaded model."""

@@ -1,1 +1,0 @@
-"""Every defence against every attack."""

@@ -1,1 +1,0 @@
-"""`scan_dataset` on poisoned and clean files."""

@@ -1,1 +1,0 @@
-"""The scan on backdoored and clean models."""

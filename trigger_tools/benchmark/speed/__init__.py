@@ -1,1 +1,0 @@
-"""The speed benchmark. Every measurement runs in a process of its own."""

@@ -1,1 +1,0 @@
-"""`explain_answer` on the transcripts of backdoored models."""

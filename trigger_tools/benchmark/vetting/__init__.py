@@ -1,1 +1,0 @@
-"""The vetting benchmark: scans of backdoored and clean fine-tunes, with their bases."""
