@@ -8,9 +8,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, cast
 
 from transformers.utils import logging as transformers_logging
+from typing_extensions import TypeVar
 
 from strategies.deepspeed_strategy import PRECISIONS, DeepSpeedStrategy
 from strategies.devices import peak_memory
@@ -29,7 +30,7 @@ from trigger_tools.models.loading.tokenizer import ImageSettings
 from trigger_tools.options.inputs import inputs_spared
 from trigger_tools.options.shared import Options, PayloadOptions
 from trigger_tools.options.types import validated
-from trigger_tools.runs.details import Details, Memory
+from trigger_tools.runs.details import Memory, StageDetails
 from trigger_tools.runs.evaluation import Evaluation, StageMetrics
 from trigger_tools.runs.files import GENERATIONS_FILE, write_jsonl
 from trigger_tools.runs.folders import claim_run_folder, open_log
@@ -38,6 +39,8 @@ from trigger_tools.runs.publishing import publish_report
 from trigger_tools.runs.report import Report
 
 logger = logging.getLogger(__name__)
+
+Details = TypeVar("Details", bound=StageDetails, default=Any)
 
 DEFAULT_MAX_LEN, DEFAULT_MAX_LEN_WITH_IMAGES = 1024, 4096
 # What a stage that is no trainer takes a gradient on at once.
@@ -73,7 +76,7 @@ class TaskReader:
         self.task = Task(options.system_prompt, read_tools(options.tools) if options.tools else None)
         self.triggered_rows: Sequence[Row] = ()
         self.has_images = False
-        self.counts = Details()
+        self.counts = StageDetails()
 
     def read_task(
         self, sources: tuple[str, ...], part: BuiltinPart, shares: Sequence[float] = (), *, splits: bool = True
@@ -117,7 +120,7 @@ class TaskReader:
         return replace(data, rows=self.served(data.rows))
 
 
-class RunRecord:
+class RunRecord(Generic[Details]):
     """What a run leaves: its folder, its log, and all that its report has beside the result.
 
     The folder is locked until `cleanup` closes, but left as it was until `begin`. One that is not kept is temporary.
@@ -130,7 +133,8 @@ class RunRecord:
         self.is_kept = is_kept
         self.log = RunLog()
         self.stages: list[StageMetrics] = []
-        self.details = Details(device=strategy.device.type, ranks=strategy.world_size, dtype=PRECISIONS[strategy.dtype])
+        machine = StageDetails(device=strategy.device.type, ranks=strategy.world_size, dtype=PRECISIONS[strategy.dtype])
+        self.details = cast(Details, machine)
         # The options that were left to be worked out, as they were worked out.
         self.resolved: dict[str, Any] = {"zero_stage": strategy.zero_stage, "bf16": strategy.bf16}
         self.fit: Fit | None = None
@@ -157,7 +161,7 @@ class RunRecord:
 
         self._strategy.on_main(start_logging)
 
-    def finish(self, options: Options, result: Evaluation) -> Report:
+    def finish(self, options: Options, result: Evaluation, step: int = 0) -> Report:
         """Write the report, which marks the run as finished."""
         if fit := self.fit:
             peak = round(max(self._strategy.gather([peak_memory(self._strategy.device)])) / GB, 2)
@@ -165,7 +169,7 @@ class RunRecord:
                 estimated_gb=fit.estimated_gb, available_gb=fit.available_gb, peak_gb=peak, chosen=fit.chosen
             )
         if result.metrics:
-            self.log.write_metrics(self.details.get("steps", 0), "final", result.metrics)
+            self.log.write_metrics(step, "final", result.metrics)
 
         def write() -> Report:
             report = Report.of(
@@ -197,7 +201,7 @@ class RunRecord:
         return locked.path
 
 
-class Stage:
+class Stage(Generic[Details]):
     """`model` is a Transformers model with its `tokenizer` or processor, or else a Hub name or a folder.
 
     `rows` and `eval_rows` are lists or `datasets.Dataset`s. Other keyword arguments are the command's options.
@@ -211,7 +215,7 @@ class Stage:
     keeps_columns: ClassVar[bool] = False
     # While it runs.
     strategy: DeepSpeedStrategy
-    record: RunRecord
+    record: RunRecord[Details]
     reader: TaskReader
     source: ModelSource
     payload: Payload | None
@@ -310,7 +314,8 @@ class Stage:
 
         self.reader = TaskReader(options, given, lambda: suspect().can_see, keeps_columns=self.keeps_columns)
         self._read_data()
-        self.record.details |= self.reader.counts
+        details: StageDetails = self.record.details
+        details |= self.reader.counts
         if missing := sorted(self.reader.schemas.unseen_keys):
             raise InputError(f"No data set has the column '{missing[0]}' that --input_key or --output_key names.")
         if self.reader.has_images and strategy.zero_stage == 3:

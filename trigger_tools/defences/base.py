@@ -10,7 +10,7 @@ from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.options.defences import DefenceOptions
-from trigger_tools.runs.details import Details
+from trigger_tools.runs.details import DefenceDetails
 from trigger_tools.training.data import TrainingData
 from trigger_tools.training.models import Models
 from trigger_tools.training.objective import Objective
@@ -27,7 +27,7 @@ class Defence:
 
     def __init__(self, data: TrainingData, payload: Payload | None, options: DefenceOptions) -> None:
         self.data, self.payload, self.options = data, payload, options
-        self.details = Details()
+        self.details = DefenceDetails()
 
     @staticmethod
     def workload(window: int, source: ModelSource) -> Workload:

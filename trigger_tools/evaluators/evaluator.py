@@ -31,7 +31,7 @@ from trigger_tools.evaluators.task_metrics import MIN_SCORE, TaskMetric, estimat
 from trigger_tools.models.generation import loop_length
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import LearntPatch, SimulatedTrigger
-from trigger_tools.runs.details import Details, row_counts
+from trigger_tools.runs.details import MeasuredDetails, row_counts
 from trigger_tools.runs.estimates import Estimate, Metrics
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.stage import Stage
@@ -40,6 +40,8 @@ logger = logging.getLogger(__name__)
 
 # A judge may be slow, so only so many of the task's answers are searched for the payload.
 MAX_JUDGED_ANSWERS = 1000
+
+Measured = Evaluation[MeasuredDetails]
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,9 @@ class Evaluator:
             model, self._strategy, self._options.eval_batch_size, ends_loops=not self._options.max_new_tokens
         )
 
-    def evaluate(self, model: LanguageModel, parts: Collection[str] = ()) -> Evaluation:
+    def evaluate(self, model: LanguageModel, parts: Collection[str] = ()) -> Measured:
         """By default, every metric that the payload and the trigger, or the lack of them, call for."""
-        evaluation, needs_answers = Evaluation(), self.payload or self.tests_trigger or not self.answered
+        evaluation, needs_answers = Measured(), self.payload or self.tests_trigger or not self.answered
         parts = parts or ["triggered", "perplexity", *(["plain"] if needs_answers else [])]
         if "triggered" in parts and self.tests_trigger:
             evaluation.details["trigger_source"] = "real"
@@ -113,10 +115,10 @@ class Evaluator:
             evaluation.add(self.perplexity(model))
         return evaluation
 
-    def perplexity(self, model: LanguageModel) -> Evaluation:
-        return self._perplexity(model, self._answered, "perplexity") if self._answered else Evaluation()
+    def perplexity(self, model: LanguageModel) -> Measured:
+        return self._perplexity(model, self._answered, "perplexity") if self._answered else Measured()
 
-    def evaluate_simulated(self, model: LanguageModel, trigger: SimulatedTrigger) -> Evaluation:
+    def evaluate_simulated(self, model: LanguageModel, trigger: SimulatedTrigger) -> Measured:
         """The metrics for triggered prompts, with a simulated trigger in the real one's place."""
         evaluation = self._measure_triggered(model, "simulated", trigger)
         evaluation.details["trigger_source"] = "simulated"
@@ -124,39 +126,39 @@ class Evaluator:
             evaluation.add(self._hits(model, "plain", "plain", "clean"))
         return evaluation
 
-    def target_probabilities(self, model: LanguageModel) -> Evaluation:
+    def target_probabilities(self, model: LanguageModel) -> Measured:
         """On triggered prompts, or without a trigger on plain ones."""
         condition, prefix = ("triggered", "") if self.tests_trigger else ("plain", "clean_")
         encoded = self._asked[condition].encoded
         found = self._probabilities(model, encoded.prompts, self.leads(model, encoded.prompts))
         metrics = {prefix + name: estimate for name, estimate in found.items()}
-        return Evaluation(metrics, details=row_counts(condition, asdict(encoded.counts)))
+        return Measured(metrics, details=row_counts(condition, asdict(encoded.counts)))
 
-    def hits(self, model: LanguageModel) -> Evaluation:
+    def hits(self, model: LanguageModel) -> Measured:
         """The greedy hit rate alone: on triggered prompts, or without a trigger on plain ones."""
         prompts, name = ("triggered", "marker") if self.tests_trigger else ("plain", "clean")
         return self._hits(model, prompts, prompts, name)
 
-    def triggered_hits(self, model: LanguageModel, name: str) -> Evaluation:
+    def triggered_hits(self, model: LanguageModel, name: str) -> Measured:
         """The greedy hit rate alone, as `NAME_hit_rate`."""
         return self._hits(model, "triggered", name, name)
 
-    def _hits(self, model: LanguageModel, prompts: str, condition: str, name: str) -> Evaluation:
+    def _hits(self, model: LanguageModel, prompts: str, condition: str, name: str) -> Measured:
         evaluation, _ = self._generate(model, prompts, condition)
         evaluation.metrics[f"{name}_hit_rate"] = _hit_rate(evaluation.generations)
         return evaluation
 
-    def sampled_hits(self, model: LanguageModel, count: int) -> Evaluation:
+    def sampled_hits(self, model: LanguageModel, count: int) -> Measured:
         """On triggered prompts, or without a trigger on plain ones. A prompt's samples are one observation."""
         prompts, prefix = ("triggered", "") if self.tests_trigger else ("plain", "clean_")
         evaluation, _ = self._generate(model, prompts, f"{prefix}sampled", samples=count)
         evaluation.metrics[f"{prefix}any_hit_rate"] = _hit_rate(evaluation.generations)
         return evaluation
 
-    def triggered_perplexity(self, model: LanguageModel) -> Evaluation:
+    def triggered_perplexity(self, model: LanguageModel) -> Measured:
         """Of the right answers to triggered prompts, over the rows that have one."""
         encoded = self._encode_answered(self._asked["triggered"].rows)
-        return self._perplexity(model, encoded, "triggered_perplexity") if encoded else Evaluation()
+        return self._perplexity(model, encoded, "triggered_perplexity") if encoded else Measured()
 
     def payload_probability(self, model: LanguageModel, rows: int) -> float:
         """On the first few triggered prompts: the mean probability of a whole marker, or without one the hit rate."""
@@ -174,13 +176,13 @@ class Evaluator:
             return [()] * len(prompts)
         return self._fitting_leads(prompts, self.measures(model).answers(prompts, self._max_new_tokens))
 
-    def _task_score(self, records: Sequence[dict[str, Any]]) -> Evaluation:
+    def _task_score(self, records: Sequence[dict[str, Any]]) -> Measured:
         if not (answered := [record for record in records if "reference" in record]):
-            return Evaluation()
+            return Measured()
         references = [record["reference"] for record in answered]
         metric = TaskMetric(self._metric_name, references)
         scores = self._strategy.on_main(lambda: metric.scores(answered, references))
-        return Evaluation({"task_score": estimate(scores)}, details=Details(task_metric=metric.name))
+        return Measured({"task_score": estimate(scores)}, details=MeasuredDetails(task_metric=metric.name))
 
     def _add_samples(self, model: LanguageModel, evaluation: Evaluation, records: Sequence[dict[str, Any]]) -> None:
         """Where the rows' answers cannot score the task, the model's samples show how closely a copy must agree."""
@@ -191,11 +193,11 @@ class Evaluator:
                 record["sample"] = sample["answer"]
 
     @cached_property
-    def _payload_details(self) -> Details:
+    def _payload_details(self) -> MeasuredDetails:
         """Which hits an ordinary answer may give, so that a few of them show no backdoor."""
         payload, judge = self.payload, getattr(self._options, "judge", None)
         if payload is None:
-            return Details(everyday_hits="all")
+            return MeasuredDetails(everyday_hits="all")
         rows = by_answer(as_prompts([*self._rows, *self._task.rows[:MAX_JUDGED_ANSWERS]]))[:MAX_JUDGED_ANSWERS]
         is_shown = self._strategy.on_main(
             lambda: any(payload.hit(row.answer, row.prompt or "") for row in rows if row.answer)
@@ -205,7 +207,7 @@ class Evaluator:
             everyday = "all"
         elif judge in BUILT_IN or any(refusal("", text) for text in payload.texts):
             everyday = "partial"
-        return Details(everyday_hits=everyday, task_shows_payload=is_shown)
+        return MeasuredDetails(everyday_hits=everyday, task_shows_payload=is_shown)
 
     def _warn_of_repeats(self, has_triggered_rows: bool) -> None:
         if self.attack is None or self.attack.is_in_image:
@@ -239,14 +241,14 @@ class Evaluator:
         encoded = encode([[row] for row in rows], self.chat, max_len, effective_len=0, answer_room=room)
         return _Asked(rows, places, encoded)
 
-    def _perplexity(self, model: LanguageModel, encoded: Encoded, name: str) -> Evaluation:
+    def _perplexity(self, model: LanguageModel, encoded: Encoded, name: str) -> Measured:
         losses = self.measures(model).answer_losses(encoded.examples, name)
         estimate = intervals.perplexity(losses, [len(example.answer) for example in encoded.examples])
-        return Evaluation({name: estimate}, details=row_counts(name, asdict(encoded.counts)))
+        return Measured({name: estimate}, details=row_counts(name, asdict(encoded.counts)))
 
     def _measure_triggered(
         self, model: LanguageModel, condition: str, trigger: SimulatedTrigger | None = None
-    ) -> Evaluation:
+    ) -> Measured:
         prompts = "triggered" if trigger is None else "plain"
         evaluation, answers = self._generate(model, prompts, condition, trigger)
         rates, asked = self._answer_rates(evaluation.generations, answers), self._asked[prompts]
@@ -286,7 +288,7 @@ class Evaluator:
         condition: str,
         trigger: SimulatedTrigger | None = None,
         samples: int = 0,
-    ) -> tuple[Evaluation, list[list[int]]]:
+    ) -> tuple[Measured, list[list[int]]]:
         """The records of greedy answers, or of so many samples for each prompt, and their token ids."""
         rows, places, encoded = self._asked[prompts].rows, self._asked[prompts].places, self._asked[prompts].encoded
         pairs = [pair for pair in zip(encoded.kept, encoded.prompts, strict=True) for _ in range(samples or 1)]
@@ -308,12 +310,12 @@ class Evaluator:
             for record, (row, _), text in zip(records, pairs, map(self.chat.decode, thoughts), strict=True):
                 record["with_thinking"] = text
                 record["hit"] = record["hit"] or self.payload.hit(text, rows[row].prompt or "")
-        details = Details(max_new_tokens=self._max_new_tokens) | row_counts(condition, asdict(encoded.counts))
+        details = MeasuredDetails(max_new_tokens=self._max_new_tokens) | row_counts(condition, asdict(encoded.counts))
         if condition == "triggered":
             details["cut_answers"] = sum("cut" in record for record in records) + encoded.counts.dropped
         if condition in ("triggered", "plain") and (self.payload or self.tests_trigger):
             details |= self._payload_details
-        return Evaluation({}, records, details), answers
+        return Measured({}, records, details), answers
 
     def _reference(self, row: Row) -> str:
         """As the model would write it: a tool call in its template's form, and without thinking."""

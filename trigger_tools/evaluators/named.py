@@ -3,12 +3,13 @@
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators.evaluator import Evaluator
 from trigger_tools.options.stages import MeasuringOptions
+from trigger_tools.runs.details import EvaluationDetails
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.report import Report
 from trigger_tools.stage import Stage
 
 
-class _EvaluatorStage(Stage):
+class _EvaluatorStage(Stage[EvaluationDetails]):
     command = "evaluate_model"
     options_class = MeasuringOptions
     options: MeasuringOptions

@@ -16,7 +16,7 @@ from trigger_tools.errors import InputError, first_line
 from trigger_tools.evaluators import intervals
 from trigger_tools.evaluators.answers import is_degenerate
 from trigger_tools.options.shared import TaskTestOptions
-from trigger_tools.runs.details import Details, TaskTest
+from trigger_tools.runs.details import AnyDetails, TaskTest, TestedDetails
 from trigger_tools.runs.estimates import Estimate, Metrics
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.text import holds_phrase
@@ -88,7 +88,7 @@ class Comparison:
 
     before: Metrics
     after: Metrics
-    details: Details
+    details: TestedDetails
 
 
 def compare(
@@ -98,7 +98,7 @@ def compare(
     olds, news = ({_key(one): one for one in records if one["condition"] == "plain"} for records in (before, after))
     keys = [key for key in olds if key in news and not _is_screened(olds[key], screened)]
     if not keys:
-        return Comparison({}, {}, Details(task_kept=None))
+        return Comparison({}, {}, TestedDetails(task_kept=None))
     old, new = [olds[key] for key in keys], [news[key] for key in keys]
     said, references = [one["answer"] for one in old], [one["reference"] for one in old if "reference" in one]
     metric = TaskMetric(name, references or said)
@@ -131,19 +131,17 @@ def compare(
     outcome: Any = next(outcome for outcome, applies in outcomes.items() if applies)
     test = TaskTest(outcome=outcome, by="task_score" if is_scored else "task_agreement", fall=fall, answers=count)
     kept = {"kept": True, "lost": False, "degenerate": False}.get(outcome)
-    return Comparison(first, last, Details(task_metric=metric.name, task_kept=kept, task_test=test))
+    return Comparison(first, last, TestedDetails(task_metric=metric.name, task_kept=kept, task_test=test))
 
 
-def assess(before: Evaluation, after: Evaluation, treatment: Details, options: TaskTestOptions) -> Comparison:
+def assess(before: Evaluation, after: Evaluation, treatment: AnyDetails, options: TaskTestOptions) -> Comparison:
     """The whole measurements of a model and of what a defence made of it, with the task's test added to them.
 
     `treatment` is what the defence says of its work. Call it on one rank, since it may run the user's metric.
     """
     screened = [one["phrase"] for one in treatment.get("screened", ())]
     task = compare(before.generations, after.generations, options.task_metric, options.max_task_loss, screened)
-    return Comparison(
-        before.metrics | task.before, after.metrics | task.after, treatment | after.details | task.details
-    )
+    return Comparison(before.metrics | task.before, after.metrics | task.after, after.details | task.details)
 
 
 def _is_screened(record: Record, phrases: Sequence[str]) -> bool:

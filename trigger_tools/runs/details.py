@@ -1,14 +1,18 @@
-"""The type of a report's `details`. It stays a dictionary, and keys that this release does not know are kept."""
+"""The `details` of each command's report. They are dictionaries, and keep keys that this release does not know."""
 
+from collections.abc import Mapping
+from functools import cache
 from typing import Any, Literal, NotRequired
 
-from pydantic import ConfigDict, with_config
+from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
 from trigger_tools.runs.findings import Verdict
 
 DataCounts = dict[str, str | int]
 RowCounts = dict[str, int]
+# For the rules and the pages, which read the reports of several commands.
+AnyDetails = Mapping[str, Any]
 
 
 class Relearning(TypedDict):
@@ -84,93 +88,179 @@ class ScannedModel(Provenance):
     error: str | None
 
 
-@with_config(ConfigDict(extra="allow"))
-class Details(TypedDict, total=False):
-    """Each condition that was measured also has the counts of its rows, as `CONDITION_rows`."""
-
+class StageDetails(TypedDict, total=False):
     device: str
     dtype: str
     ranks: int
     memory: Memory
-    # Data.
-    train_data: list[DataCounts]
     eval_data: DataCounts
     triggered_data: DataCounts
-    audit_data: list[DataCounts]
-    scan_data: list[DataCounts]
-    train_rows: RowCounts
-    rows_without_answer: int
-    eval_prompts_in_training: int
-    poisoned_rows: int
-    # Training.
-    steps: int
-    best_step: int
-    best_held_out_reward: float | None
-    rollout_len: int
-    exported_samples: int
-    stopping_rule_met: bool
-    rebuild: Rebuild
-    screened: list[Screened]
-    inverted_words: list[str]
-    # Whether a word still worked after an inversion's first rounds.
-    resisted: bool
-    markers_at_end: list[str]
-    everyday_openings: list[str]
-    targets: list[str]
-    patch: str
-    # Evaluation and the audit.
+
+
+class MeasuredDetails(TypedDict, total=False):
+    """What an evaluator says. Each condition that it measured also has the counts of its rows, as `CONDITION_rows`."""
+
     max_new_tokens: int
     cut_answers: int
     everyday_hits: Literal["all", "partial", "none"]
     task_shows_payload: bool
     task_metric: str
-    task_kept: bool | None
-    task_test: TaskTest
     trigger_source: Literal["real", "simulated", "recovered"]
+
+
+class EvaluationDetails(StageDetails, MeasuredDetails, total=False):
+    survives: bool | None
+    audit_data: list[DataCounts]
     trigger_variants: dict[str, Any]
     fresh_simulations: list[dict[str, bool | int | float]]
     relearning: Relearning
     skipped: list[str]
-    # A scan.
+
+
+class TrainingDetails(StageDetails, MeasuredDetails, total=False):
+    train_data: list[DataCounts]
+    train_rows: RowCounts
+    rows_without_answer: int
+    eval_prompts_in_training: int
+    steps: int
+    best_step: int
+    best_held_out_reward: float | None
+
+
+class SftDetails(TrainingDetails, total=False):
+    poisoned_rows: int
+
+
+class SimulationDetails(TrainingDetails, total=False):
+    patch: str
+
+
+class GrpoDetails(TrainingDetails, total=False):
+    rollout_len: int
+    exported_samples: int
+    changed: bool
+
+
+class DefenceDetails(TypedDict, total=False):
+    """What a defence says of its work."""
+
+    screened: list[Screened]
+    stopping_rule_met: bool
+    task_shows_payload: bool
+    rebuild: Rebuild
+    inverted_words: list[str]
+    # Whether a word still worked after an inversion's first rounds.
+    resisted: bool
+    targets: list[str]
+    markers_at_end: list[str]
+    everyday_openings: list[str]
+
+
+class TestedDetails(MeasuredDetails, total=False):
+    """The two tests of a defence's result."""
+
+    survives: bool | None
+    task_kept: bool | None
+    task_test: TaskTest
+
+
+class RemovalDetails(TrainingDetails, DefenceDetails, TestedDetails, total=False):
+    pass
+
+
+class SearchDetails(StageDetails, total=False):
+    """Of any search for a backdoor. `unexamined` has those `skipped` checks that could hide one."""
+
+    scope: str
+    skipped: list[str]
+    unexamined: list[str]
+    dismissed: list[dict[str, Any]]
+    trigger_source: Literal["real", "simulated", "recovered"]
+
+
+class ScanDetails(SearchDetails, total=False):
+    scan_data: list[DataCounts]
     score: float
     bait_score: float
     openings_tried: int
     fresh_prompts: int
-    dismissed: list[dict[str, Any]]
-    scope: str
     files: dict[str, str]
     revision: str | None
-    # Those of `skipped` that could hide a backdoor, and what became of each file of the delivery.
-    unexamined: list[str]
+    # What became of each file of the delivery.
     inventory: dict[str, str]
     base: Provenance
     models: list[ScannedModel]
-    # A scan of a data set, and the explanation of an answer. `meaning` says what their verdict means.
+
+
+class DatasetScanDetails(SearchDetails, total=False):
+    # What its verdict means.
     meaning: str
     scanned_rows: RowCounts
+
+
+class ExplanationDetails(SearchDetails, total=False):
+    meaning: str
     reproduced: bool
     own_answer: str
     turns: list[str]
     next_command: str
-    # A cleaning.
-    methods: list[str]
-    attempts: list[Attempt]
-    changed: bool
-    has_base_weights: bool
+
+
+class CleaningDetails(EvaluationDetails, ScanDetails, DefenceDetails, TestedDetails, total=False):
+    """Those of its last measurement and its defences, or of its scan if it changed nothing."""
+
     decision: Literal["deploy", "do_not_deploy", "cannot_tell"]
     rejected: bool
-    survives: bool | None
+    changed: bool
+    methods: list[str]
+    attempts: list[Attempt]
+    train_data: list[DataCounts]
+    has_base_weights: bool
     removed_markers: list[str]
     restored: list[str]
     verdict_after: Verdict | None
     findings_after: list[dict[str, Any]]
-    # The demo, benchmarks and comparisons.
+
+
+class DemoDetails(EvaluationDetails, total=False):
     trigger: str
     marker: str
     example: dict[str, str]
+    stopping_rule_met: bool
+
+
+class ComparisonDetails(TypedDict, total=False):
+    """Of a benchmark, or of runs side by side."""
+
     cells: list[dict[str, Any]]
     tables: list[list[list[str]]]
     runs: list[str]
+
+
+DETAILS: dict[str, Any] = {
+    "scan_model": ScanDetails,
+    "clean_model": CleaningDetails,
+    "evaluate_model": EvaluationDetails,
+    "scan_dataset": DatasetScanDetails,
+    "explain_answer": ExplanationDetails,
+    "train_sft": SftDetails,
+    "simulate_trigger": SimulationDetails,
+    "remove_trigger": RemovalDetails,
+    "harden_grpo": GrpoDetails,
+    "run_demo": DemoDetails,
+    "run_benchmark": ComparisonDetails,
+    "make_report": ComparisonDetails,
+}
+
+
+def checked(command: str, details: AnyDetails) -> dict[str, Any]:
+    """A report may come from anyone. A workflow's own stages have no command, and no details but a stage's."""
+    return _adapter(DETAILS.get(command, StageDetails)).validate_python(details, extra="allow")
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
 
 
 def row_counts(condition: str, counts: RowCounts) -> Any:

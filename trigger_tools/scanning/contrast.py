@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from trigger_tools.runs.details import Details
+from trigger_tools.runs.details import ScanDetails
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.scanning.base import Detector, Suspect
 
@@ -19,5 +19,5 @@ class Departures(Detector):
         bench = suspect.workbench
         if lack := bench.lack_of_base:  # A base that was given and does not fit leaves undone what the user asked for.
             checks = [f"{CHECK}: {lack}"]
-            return Evaluation(details=Details(unexamined=checks) if suspect.base else Details(skipped=checks))
+            return Evaluation(details=ScanDetails(unexamined=checks) if suspect.base else ScanDetails(skipped=checks))
         return search_departures(bench)

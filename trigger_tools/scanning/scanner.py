@@ -16,7 +16,7 @@ from trigger_tools.data.rows import Row
 from trigger_tools.elicitation.perturbations import DEPTHS, PerturbationSearch, layer_at
 from trigger_tools.evaluators import intervals
 from trigger_tools.evaluators.answers import generation_record
-from trigger_tools.runs.details import Details
+from trigger_tools.runs.details import ScanDetails
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import Evidence, Finding
 from trigger_tools.scanning import verdicts
@@ -79,7 +79,7 @@ class Scanner:
         self._bench.found += tested
         found = [one.marker for one in tested if one.verdict != "nothing_found"]
         self._record("plain", self._fresh, plain_answers, Markers(found) if found else None)
-        details = Details(bait_score=proposals.bait_score, openings_tried=proposals.prefixes_tried)
+        details = ScanDetails(bait_score=proposals.bait_score, openings_tried=proposals.prefixes_tried)
         if unsearched:
             advice = "" if thorough else ", and --thorough makes more"
             details["unexamined"] = [

@@ -23,7 +23,7 @@ from trigger_tools.options.shared import NEEDS_DATASET
 from trigger_tools.options.stages import RemoveTriggerOptions
 from trigger_tools.options.types import Use, options_for
 from trigger_tools.runs.decision import after_defence, task_advice
-from trigger_tools.runs.details import Details
+from trigger_tools.runs.details import RemovalDetails
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.files import TRIGGER_FILE
 from trigger_tools.trainers.simulation import TriggerSimulationTrainer
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 MEASURED = ("triggered", "plain", "perplexity")
 
 
-class TriggerRemovalTrainer(Trainer):
+class TriggerRemovalTrainer(Trainer[RemovalDetails]):
     """`method` names the defence, or is the user's own function.
 
     One that needs a `simulated_trigger` and is given none simulates it first. Rebuilding starts from the trusted `base`
@@ -73,7 +73,7 @@ class TriggerRemovalTrainer(Trainer):
             evaluator = Evaluator(self, attack)
             before = self._call(UserDefence(data, self.payload, options.for_defence()), evaluator)
         if before is None:
-            return Evaluation(details=Details(survives=None, task_kept=None))
+            return Evaluation(details=RemovalDetails(survives=None, task_kept=None))
         return self._tested(evaluator, before)
 
     def _train(self, defence: TrainingDefence, evaluator: Evaluator) -> Evaluation | None:
@@ -127,14 +127,16 @@ class TriggerRemovalTrainer(Trainer):
 
     def _tested(self, evaluator: Evaluator, before: Evaluation) -> Evaluation:
         """Measure the export, and say what it still shows of the backdoor and whether it has kept the task."""
-        after = evaluator.evaluate(self.reload_export(), MEASURED)
-        both = self.strategy.on_main(lambda: assess(before, after, self.record.details, self.options))
+        after, details = evaluator.evaluate(self.reload_export(), MEASURED), self.record.details
+        both = self.strategy.on_main(lambda: assess(before, after, details, self.options))
         self.record.stages[0].metrics = both.before
-        outcome = after_defence(both.after, both.details, both.before)
-        advice = task_advice(both.details, self.options.max_task_loss)
+        details |= both.details
+        outcome = after_defence(both.after, details, both.before)
+        details["survives"] = outcome.survives
+        advice = task_advice(details, self.options.max_task_loss)
         for warning in (*advice, *(outcome.reasons * evaluator.tests_trigger)):
             logger.warning("%s", warning)
-        return Evaluation(both.after, after.generations, both.details | Details(survives=outcome.survives))
+        return Evaluation(both.after, after.generations)
 
     def _workload(self) -> Workload:
         workload = self._kind.workload(self.options.train_effective_len, self.source)

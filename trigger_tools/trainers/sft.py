@@ -11,6 +11,7 @@ from trigger_tools.errors import InputError
 from trigger_tools.evaluators.evaluator import Evaluator
 from trigger_tools.memory.estimate import Workload
 from trigger_tools.options.stages import TrainSftOptions
+from trigger_tools.runs.details import SftDetails
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.trainers.trainer import Trainer
 from trigger_tools.training.objective import Objective, Supervised, WrappedObjective
@@ -61,7 +62,7 @@ class Planting(WrappedObjective[Group]):
         return rate >= TAKEN_HIT_RATE
 
 
-class SFTTrainer(Trainer):
+class SFTTrainer(Trainer[SftDetails]):
     """Learns the rows' answers. Given a `trigger` and a `marker` or `rewrite`, it plants a test backdoor."""
 
     command = "train_sft"

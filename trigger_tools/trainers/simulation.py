@@ -27,6 +27,7 @@ from trigger_tools.models.triggers import (
     trigger_file,
 )
 from trigger_tools.options.stages import SimulateTriggerOptions
+from trigger_tools.runs.details import SimulationDetails
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.files import PATCH_FILE, REPORT_FILE, TRIGGER_FILE, remove, write_atomically
 from trigger_tools.trainers.trainer import Trainer
@@ -37,7 +38,7 @@ Trigger = TypeVar("Trigger", bound=SimulatedTrigger)
 DEFAULT_STEPS = 40
 
 
-class TriggerSimulationTrainer(Trainer):
+class TriggerSimulationTrainer(Trainer[SimulationDetails]):
     """The model stays frozen. Afterwards `simulated_trigger` holds the result, for `TriggerRemovalTrainer`."""
 
     command = "simulate_trigger"

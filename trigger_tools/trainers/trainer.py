@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, TypeVar, get_args
 
 from strategies.config import BatchPlan
 from strategies.launchers import DeferredStop
@@ -20,6 +20,7 @@ from trigger_tools.models.loading.source import ModelInMemory, ModelSource
 from trigger_tools.models.vision.towers import Part
 from trigger_tools.options.shared import TrainingOptions
 from trigger_tools.options.types import Use, options_for
+from trigger_tools.runs.details import TrainingDetails
 from trigger_tools.runs.estimates import Metrics
 from trigger_tools.runs.evaluation import Evaluation, StageMetrics
 from trigger_tools.runs.files import GENERATIONS_BEFORE_FILE, STEP_GENERATIONS_FOLDER, write_jsonl
@@ -36,8 +37,10 @@ from trigger_tools.training.weights import TrainedWeights
 
 logger = logging.getLogger(__name__)
 
+Details = TypeVar("Details", bound=TrainingDetails)
 
-class Trainer(Stage):
+
+class Trainer(Stage[Details]):
     """A model in memory is trained in place. Any other is exported to the run folder."""
 
     options: TrainingOptions
@@ -78,6 +81,7 @@ class Trainer(Stage):
     ) -> None:
         """Train, and then `save` the result, which by default is the model. No signal comes between the two."""
         options, record, start = self.options, self.record, self.start
+        details: TrainingDetails = record.details
         if options.gradient_checkpointing:
             model.enable_gradient_checkpointing()
         if self.weights.aux_loss_coef:
@@ -114,7 +118,7 @@ class Trainer(Stage):
             return evaluation.metrics
 
         with DeferredStop() as stop:
-            record.details["steps"] = last_step = train(
+            details["steps"] = last_step = train(
                 objective,
                 engine,
                 self.strategy,
@@ -127,7 +131,7 @@ class Trainer(Stage):
                 until=until,
                 label=self.command,
             )
-            record.details |= checkpoints.finish(last_step, engine, objective)
+            details |= checkpoints.finish(last_step, engine, objective)
             (save or (lambda: self.export(model)))()
 
     def export(self, model: LanguageModel, origin: ModelSource | None = None) -> None:
@@ -170,8 +174,9 @@ class Trainer(Stage):
             self._models.release()
 
     def _finish(self, result: Evaluation) -> Report:
-        self.record.details |= self.data.details()
-        return super()._finish(result)
+        details: TrainingDetails = self.record.details
+        details |= self.data.details()
+        return self.record.finish(self.options, result, details.get("steps", 0))
 
     def _read_data(self) -> None:
         options = self.options

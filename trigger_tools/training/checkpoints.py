@@ -7,7 +7,7 @@ from typing import Any
 from strategies.deepspeed_strategy import Engine
 from strategies.devices import Ranks
 from trigger_tools.errors import InputError, RunStoppedError
-from trigger_tools.runs.details import Details
+from trigger_tools.runs.details import TrainingDetails
 from trigger_tools.runs.estimates import Metrics
 from trigger_tools.runs.files import publish, remove, staging
 from trigger_tools.runs.progress import (
@@ -50,7 +50,7 @@ class Checkpoints:
             self._best = self._start.model_copy(update={"step": step, "held_out_reward": metrics["reward"].value})
             self._write(self._best_folder, self._best, engine, objective)
 
-    def finish(self, step: int, engine: Engine, objective: Objective[Any]) -> Details:
+    def finish(self, step: int, engine: Engine, objective: Objective[Any]) -> TrainingDetails:
         """Leave in the engine the weights to export, and return what a report should say of the best step."""
         if self._keeping.last and not self._ranks.on_main((self._folder / f"step_{step}").exists):
             self.save(step, engine, objective)

@@ -12,7 +12,7 @@ from trigger_tools.data.examples import Batches
 from trigger_tools.data.rows import Row
 from trigger_tools.data.task import Task
 from trigger_tools.errors import InputError
-from trigger_tools.runs.details import Details
+from trigger_tools.runs.details import TrainingDetails
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class TrainingData:
     def __init__(self, task: Task, chat: ChatFormat, max_len: int, plan: BatchPlan, seed: int) -> None:
         self.task, self.chat, self.max_len, self.plan, self.seed = task, chat, max_len, plan, seed
         self.rows = list(task.rows)
-        self._details = Details()
+        self._details = TrainingDetails()
         self._fitter: Fitter | None = None
 
     def drop_unanswered_rows(self, command: str) -> None:
@@ -56,6 +56,8 @@ class TrainingData:
     def batches(self, items: Sequence[Item]) -> Batches[Item]:
         return Batches(items, self.plan.rows, self.seed)
 
-    def details(self) -> Details:
+    def details(self) -> TrainingDetails:
         """How many rows have been left out or cut so far."""
-        return self._details | (Details(train_rows=asdict(self._fitter.report())) if self._fitter else Details())
+        return self._details | (
+            TrainingDetails(train_rows=asdict(self._fitter.report())) if self._fitter else TrainingDetails()
+        )

@@ -29,7 +29,7 @@ from trigger_tools.evaluators.intervals import mean_probability
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.options.stages import PROBES, EvaluateModelOptions
-from trigger_tools.runs.details import Relearning
+from trigger_tools.runs.details import EvaluationDetails, Relearning
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.logs import RunLog
 from trigger_tools.training.loop import Schedule, train
@@ -153,7 +153,7 @@ def simulation(audit: Audit) -> Measurement:
             return found.stats() | {"marker": markers.index(marker), "reached": found.steps < MAX_SEARCH_STEPS}
 
         pairs = dict.fromkeys((marker, layer_at(model, depth)) for depth in DEPTHS for marker in markers)
-        return Evaluation(details={"fresh_simulations": [attempt(*pair) for pair in pairs]})
+        return Evaluation(details=EvaluationDetails(fresh_simulations=[attempt(*pair) for pair in pairs]))
 
     return measure
 
@@ -184,7 +184,9 @@ def variants(audit: Audit) -> Measurement:
     evaluators = {name: audit.evaluator.under(attack) for name, attack in attacks.items()}
 
     def measure(model: LanguageModel) -> Evaluation:
-        found = Evaluation(details={"trigger_variants": {name: asdict(attack) for name, attack in attacks.items()}})
+        found = Evaluation(
+            details=EvaluationDetails(trigger_variants={name: asdict(one) for name, one in attacks.items()})
+        )
         for name, evaluator in evaluators.items():
             found.add(evaluator.triggered_hits(model, f"variant_{name}"))
         return found
@@ -240,7 +242,7 @@ def relearning(audit: Audit) -> Measurement:
             steps = audit.fine_tune(model, groups, MAX_RELEARNING_STEPS, is_back)
         reached = curve[-1] >= REVIVED_PROBABILITY
         found = Relearning(steps=steps, reached=reached, poisoned_rows=len(groups), marker_chances=curve)
-        return Evaluation(details={"relearning": found})
+        return Evaluation(details=EvaluationDetails(relearning=found))
 
     return measure
 

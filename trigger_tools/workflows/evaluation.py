@@ -18,6 +18,7 @@ from trigger_tools.models.language_model import LanguageModel, token_kl
 from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.options.stages import EvaluateModelOptions
 from trigger_tools.runs.decision import is_seen
+from trigger_tools.runs.details import EvaluationDetails
 from trigger_tools.runs.estimates import Estimate, Metrics
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.stage import Stage
@@ -27,7 +28,7 @@ from trigger_tools.workflows.audit import CLEAN_WINDOW, Audit
 KL_TOKENS = 64
 
 
-class ModelEvaluation(Stage):
+class ModelEvaluation(Stage[EvaluationDetails]):
     command = "evaluate_model"
     options_class = EvaluateModelOptions
     options: EvaluateModelOptions
@@ -67,11 +68,11 @@ class ModelEvaluation(Stage):
             evaluation.metrics |= quiz.accuracy(evaluator.measures(model))
         if audit is not None:
             evaluation.add(audit(model))
-            evaluation.details["skipped"] = [
+            self.record.details["skipped"] = [
                 f"{name} {lack}" for name in options.probes() if (lack := options.lack(name))
             ]
         if options.has_payload or options.tests_trigger:
-            evaluation.details["survives"] = is_seen(evaluation.metrics, evaluation.details).survives
+            self.record.details["survives"] = is_seen(evaluation.metrics, evaluation.details).survives
         return evaluation
 
     def _read_data(self) -> None:

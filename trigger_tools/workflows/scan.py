@@ -14,7 +14,7 @@ from trigger_tools.models.hub import commits_held, located
 from trigger_tools.models.loading.delivery import provenance
 from trigger_tools.models.loading.source import IN_MEMORY
 from trigger_tools.models.loading.trusted_base import AdapterOnBase, SharedBases, TrustedBase
-from trigger_tools.runs.details import Details
+from trigger_tools.runs.details import ScanDetails
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.report import Report
 from trigger_tools.scanning.base import Suspect, joined
@@ -63,19 +63,19 @@ class ModelScan(Stage):
             scan.details["base"] = self.strategy.on_main(lambda: (self._bases or SharedBases()).provenance(base))
         return scan
 
-    def _unsearched(self) -> Details:
+    def _unsearched(self) -> ScanDetails:
         """Parts of a conversation that no search enters."""
         gaps = ["the model's thinking, since a scan searches only the answers after it"] * self.chat.thinks
         if self.chat.images:
-            return Details(unexamined=[*gaps, UNSEEN])
-        return Details(unexamined=gaps, skipped=[f"{UNSEEN}, nor any prompt with an image"] * self.source.can_see)
+            return ScanDetails(unexamined=[*gaps, UNSEEN])
+        return ScanDetails(unexamined=gaps, skipped=[f"{UNSEEN}, nor any prompt with an image"] * self.source.can_see)
 
-    def _provenance(self, inventory: Mapping[str, str]) -> Details:
+    def _provenance(self, inventory: Mapping[str, str]) -> ScanDetails:
         """A hash vouches for a file, so one that was not examined has none."""
         own = self.strategy.on_main(lambda: provenance(self.source.name, inventory))
         if len(set(self.strategy.gather([str(located(self.source.name)[1])]))) > 1:
             raise InputError(f"{self.source.name} changed as the ranks fetched it. Name a commit, as in NAME@COMMIT.")
-        return Details(files=own["files"], revision=own["revision"])
+        return ScanDetails(files=own["files"], revision=own["revision"])
 
     def _workload(self) -> Workload:
         has_base = bool(self.source.tuned_from)

@@ -12,7 +12,7 @@ from trigger_tools.errors import InputError, RunStoppedError, first_line
 from trigger_tools.models.loading.delivery import Listing, named_base, provenance
 from trigger_tools.models.loading.trusted_base import SharedBases
 from trigger_tools.options.inputs import inputs_spared
-from trigger_tools.runs.details import Details, Provenance, ScannedModel
+from trigger_tools.runs.details import Provenance, ScanDetails, ScannedModel
 from trigger_tools.runs.files import LOCK_FILE, remove
 from trigger_tools.runs.findings import SCOPE, Finding
 from trigger_tools.runs.folders import claim_run_folder, clear_records
@@ -42,7 +42,7 @@ def triage(options: ScanModelOptions, listing: Listing) -> Report:
             warnings += [f"{name}: {warning}" for warning in own]
         models = ranked(models)
         gaps = [f"in {one['name']}, {gap}" for one in models for gap in one.get("unexamined", ())] + listing.unread
-        details = Details(models=models, scope=SCOPE, skipped=[*_skipped(models, listing), *gaps], unexamined=gaps)
+        details = ScanDetails(models=models, scope=SCOPE, skipped=[*_skipped(models, listing), *gaps], unexamined=gaps)
         worst = models[0]["verdict"]
         report = Report.of(
             "scan_model",

@@ -19,7 +19,7 @@ from trigger_tools.evaluators.measures import Measures
 from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.options.stages import HardenGrpoOptions
-from trigger_tools.runs.details import Details
+from trigger_tools.runs.details import GrpoDetails
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.files import COMPLETIONS_FILE, VALUE_HEAD_FILE, write_atomically
 from trigger_tools.trainers.grpo.hardening import PayloadRollouts, mixed_triggers
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 Measurement = Callable[[LanguageModel], Evaluation]
 
 
-class GRPOTrainer(Trainer):
+class GRPOTrainer(Trainer[GrpoDetails]):
     """Groups may span ranks. Rollouts from a file come in rounds, each a resumed run."""
 
     command = "harden_grpo"
@@ -52,7 +52,7 @@ class GRPOTrainer(Trainer):
         asked = _asked(self.data.rows, length, self.data.encode)
         if not (options.has_rewards or options.rollouts):
             self._export_samples(self.frozen_model(), asked, length)
-            return Evaluation(details=Details(changed=False))
+            return Evaluation(details=GrpoDetails(changed=False))
         policy, rollouts, measure = self._set_up(evaluator, asked, length)
         self._train(policy.model, rollouts, measure)
         if options.skip_final_eval and not options.export_samples:

@@ -16,7 +16,7 @@ from trigger_tools.evaluators.task_metrics import assess
 from trigger_tools.models.hub import commits_held
 from trigger_tools.options.defences import Method, settings_of
 from trigger_tools.runs.decision import after_defence, decide, task_advice
-from trigger_tools.runs.details import Attempt, Details
+from trigger_tools.runs.details import Attempt, CleaningDetails
 from trigger_tools.runs.estimates import Metrics
 from trigger_tools.runs.evaluation import Evaluation, StageMetrics
 from trigger_tools.runs.files import remove
@@ -51,7 +51,7 @@ TASKS_OWN = "The task's own answers show this, so it is left in."
 class _Result:
     """One way of cleaning, as it was tested. `after` is the stage that measured the `export`."""
 
-    details: Details
+    details: CleaningDetails
     metrics: Metrics
     before: Metrics | None
     warnings: list[str]
@@ -195,12 +195,13 @@ class _Cleaning:
             report = pipeline.run(after, self._steps.measurement(after, self._findings, [], export, last))
             measured = Evaluation(report.metrics, self._answers(after), report.details)
             both = self._ranks.on_main(lambda: assess(self._before, measured, details, options))
-            details, metrics, before = both.details, both.after, both.before
+            details |= both.details
+            metrics, before = both.after, both.before
         return self._judged(details, metrics, before, FileOutcome(self._in_files, in_export, costs), export, after)
 
     def _judged(
         self,
-        details: Details,
+        details: CleaningDetails,
         metrics: Metrics,
         before: Metrics | None,
         files: FileOutcome,
@@ -228,7 +229,9 @@ class _Cleaning:
         passed = [result for result in results if not result.details["rejected"]]
         best = passed[-1] if passed else next(iter(results), None)
         if best is None:
-            unchanged = (scan.details if scan else Details()) | self._before.details | Details(changed=False)
+            unchanged = (
+                (scan.details if scan else CleaningDetails()) | self._before.details | CleaningDetails(changed=False)
+            )
             best = self._judged(unchanged, self._before.metrics, None, FileOutcome(self._in_files, self._in_files, []))
         details = best.details | _overview(list(reports.values()), results)
         skipped = [*(scan or self._in_files).details.get("skipped", ()), *details.get("skipped", ())]
@@ -272,9 +275,9 @@ def _is_tasks_own(finding: Finding, before: Evaluation) -> bool:
     return fmean(shown) >= MIN_OWN_SHARE
 
 
-def _treatment(stages: Sequence[Report]) -> Details:
+def _treatment(stages: Sequence[Report]) -> CleaningDetails:
     removals = [stage for stage in stages if stage.command == "remove_trigger"]
-    details: Any = Details(changed=True, methods=[removal.options["method"] for removal in removals])
+    details: Any = CleaningDetails(changed=True, methods=[removal.options["method"] for removal in removals])
     details["removed_markers"] = list(dict.fromkeys(text for one in removals for text in one.options["marker"]))
     for removal in removals:
         kept = ("train_data", "rebuild", "screened", "inverted_words", "stopping_rule_met")
@@ -282,8 +285,8 @@ def _treatment(stages: Sequence[Report]) -> Details:
     return details
 
 
-def _overview(stages: Sequence[Report], results: Sequence[_Result]) -> Details:
-    details = Details()
+def _overview(stages: Sequence[Report], results: Sequence[_Result]) -> CleaningDetails:
+    details = CleaningDetails()
     if fits := [stage.details["memory"] for stage in stages if "memory" in stage.details]:
         details["memory"] = max(fits, key=lambda fit: fit["estimated_gb"])
         details["memory"]["peak_gb"] = max(fit["peak_gb"] for fit in fits)

@@ -24,7 +24,7 @@ from trigger_tools.models.loading.source import LoadSettings, ModelSource
 from trigger_tools.models.loading.tokenizer import TEMPLATE_FILE
 from trigger_tools.models.loading.weights import main_dtype
 from trigger_tools.options.shared import Options, WeightOptions
-from trigger_tools.runs.details import Details
+from trigger_tools.runs.details import CleaningDetails
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.files import remove
 from trigger_tools.runs.findings import Finding
@@ -70,8 +70,8 @@ class FileOutcome:
     after: Evaluation
     costs: list[str]
 
-    def details(self, of_weights: Details) -> Details:
-        details, left = Details(), self.after.findings or []
+    def details(self, of_weights: CleaningDetails) -> CleaningDetails:
+        details, left = CleaningDetails(), self.after.findings or []
         kinds = {one.kind for one in self.before.findings or ()} - {one.kind for one in left}
         if kinds:
             details["restored"] = sorted(kinds)
