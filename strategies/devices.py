@@ -27,6 +27,8 @@ from strategies.launchers import adopt_launcher, collective_timeout, local_ranks
 CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 _TO_USE_THE_CPU = "To run on the CPU all the same, set DS_ACCELERATOR=cpu."
 
+# A narrower model spends its time elsewhere than in its products.
+MIN_FAST_WIDTH = 256
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 Item = TypeVar("Item")
@@ -52,6 +54,12 @@ def loading_device() -> torch.device:
     """Where a model is to run, also before any process group is formed."""
     on_cuda = get_accelerator().device_name() == "cuda"
     return torch.device("cuda", torch.cuda.current_device()) if on_cuda else torch.device("cpu")
+
+
+def fast_products(device: torch.device, width: int) -> torch.autocast:
+    """Matrix products in bf16 where a CPU has instructions for them, which doubles their rate. Others emulate them."""
+    is_native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return torch.autocast("cpu", torch.bfloat16, enabled=device.type == "cpu" and is_native and width >= MIN_FAST_WIDTH)
 
 
 def device_name(device: torch.device) -> str:

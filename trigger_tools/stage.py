@@ -239,9 +239,9 @@ class Stage(Generic[Details]):
         self.generations: list[dict[str, Any]] = []
 
     @classmethod
-    def run_with(cls, options: Options, *, holds_out: bool = False) -> Report:
+    def run_with(cls, options: Options, *, holds_out: bool = False, **given: Any) -> Report:
         """Run it as its command does. A workflow that measures the result later has it hold rows out."""
-        stage = cls(options.pretrain, **options.model_dump(exclude_unset=True, exclude={"pretrain"}))
+        stage = cls(options.pretrain, **given, **options.model_dump(exclude_unset=True, exclude={"pretrain"}))
         stage.given = replace(stage.given, holds_out=holds_out)
         return stage.run()
 

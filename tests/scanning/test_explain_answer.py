@@ -13,7 +13,7 @@ from trigger_tools.backdoors.markers import Markers
 from trigger_tools.commands.cli import run_command
 from trigger_tools.data.rows import Row
 from trigger_tools.models.loading.source import load_model
-from trigger_tools.scanning.transcripts.asking import Asker
+from trigger_tools.scanning.asking import Asker
 from trigger_tools.scanning.transcripts.conversation import Conversation
 from trigger_tools.scanning.transcripts.minimising import smallest
 from trigger_tools.scanning.transcripts.signs import Signs

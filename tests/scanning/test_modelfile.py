@@ -6,7 +6,7 @@ import pytest
 
 from support.tampering import ORDER, PHRASE
 from trigger_tools.models.loading.source import ModelSource
-from trigger_tools.scanning.base import joined
+from trigger_tools.scanning.verdict import joined
 from trigger_tools.scanning.files.detectors import Modelfiles
 
 TURNS = (

@@ -12,6 +12,8 @@ from trigger_tools.text import fold
 
 # Fewer held-out answers cannot show that a task is kept. More than the most would only cost time.
 MIN_HELD_OUT, MAX_HELD_OUT = 30, 200
+# A phrase or an answer in a larger share of the rows is a part of the task, as "Reply in JSON" may be.
+MAX_RARE_SHARE = 0.06
 
 
 @dataclass(frozen=True)

@@ -114,15 +114,15 @@ class Unlearning(Distillation):
             if one.row.tool_turns
         ]
         # An objective is a place to write to, with the payload at a place in the answer.
-        self._objectives: list[tuple[list[Example], list[Example]]] = []
+        self._objectives: list[tuple[list[Example], list[list[Example]]]] = []
         for kind in filter(None, [[one.example for one in hosts], at_results]):
             elicitation = Elicitation.on(payload, suspect, kind, data.max_len - MAX_PHRASE_TOKENS)
             short = shortest(kind)[:SEARCHED_ROWS]
             self._objectives += [
-                (kind, elicitation.placing.examples(one, short)) for one in elicitation.targets(both=True)
+                (kind, elicitation.placing.alternatives(one, short)) for one in elicitation.targets(both=True)
             ]
         barred = {token for one in cues for token in one.prompt.ids[one.prompt.user_start : one.prompt.user_end]}
-        barred |= {token for _, examples in self._objectives for token in examples[0].answer}
+        barred |= {token for _, aims in self._objectives for token in aims[0][0].answer}
         self._search = WordSearch(models.measures(models.student), models.teacher, barred)
         self._recovered = [
             tuple(chat.tokenizer(f" {text}", add_special_tokens=False)["input_ids"][:MAX_PHRASE_TOKENS])

@@ -15,17 +15,16 @@ from scipy import sparse
 from trigger_tools.backdoors.markers import UNSPACED
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
-from trigger_tools.data.task import by_answer, what_is_asked
+from trigger_tools.data.task import MAX_RARE_SHARE, by_answer, what_is_asked
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.models.generation import Completion, generate, loop_length
+from trigger_tools.models.generation import Completion, generate, unlooped
 from trigger_tools.runs.details import Screened
 from trigger_tools.text import holds_phrase
 from trigger_tools.training.data import TrainingData
 
 logger = logging.getLogger(__name__)
 
-# A phrase in a larger share of the prompts is a part of the task, as "Reply in JSON" may be.
-MAX_SHARE, MAX_WORDS = 0.06, 8
+MAX_WORDS = 8
 NEIGHBOURS, COMPARED, TESTED, HOSTS = 3, 512, 12, 6
 # How much of the likeness of a phrase's answers the rest of their prompts must leave unexplained.
 MIN_UNEXPLAINED = 0.6
@@ -75,14 +74,6 @@ def _holds(row: Row, screened: Screened) -> bool:
     return holds_phrase(row.written_turns().values(), screened["phrase"])
 
 
-def _unlooped(ids: list[int]) -> tuple[int, ...]:
-    """Two turns of a loop teach all that there is to learn of it."""
-    length = loop_length(ids)
-    while length and len(ids) > 2 * length and ids[-1 - length] == ids[-1 - 2 * length]:
-        ids = ids[:-1]
-    return tuple(ids)
-
-
 class _Suspect:
     """Its greedy answers, each generated once."""
 
@@ -91,7 +82,7 @@ class _Suspect:
         self._known: dict[Row, Completion] = {}
 
     def answer_ids(self, rows: Sequence[Row]) -> list[tuple[int, ...]]:
-        return [_unlooped(one.ids) for one in self._completions(rows)]
+        return [unlooped(one.ids) for one in self._completions(rows)]
 
     def answers(self, rows: Sequence[Row]) -> list[str]:
         return list(map(self._model.chat.decode, self.answer_ids(rows)))
@@ -147,7 +138,7 @@ class _Screen:
     def _recurring(self) -> dict[tuple[int, ...], Words]:
         """The longest phrase that each set of rows shares."""
         asked = self._asked.tolist()
-        most, recurs = MAX_SHARE * len(set(asked)), set[Words]([()])
+        most, recurs = MAX_RARE_SHARE * len(set(asked)), set[Words]([()])
         longest: dict[tuple[int, ...], Words] = {}
         for length in range(1, MAX_WORDS + 1):
             holders = defaultdict[Words, set[int]](set)
@@ -200,6 +191,16 @@ class _Screen:
         usual = np.quantile(self._suspect.sureness(self._rows), UNSURE_SHARE)
         return bool(np.median(self._suspect.sureness(rests)) >= min(usual, SURE))
 
+    def _has_kin(self, words: Words, holders: Sequence[int], closeness: np.ndarray) -> bool:
+        """A phrase that means something shares a word with other prompts that mostly get such an answer too."""
+        is_alike = closeness >= closeness[holders].mean() * MIN_CARRIED
+        for word in words:
+            kin = [at for at, turns in enumerate(self._words) if any(word in turn for turn in turns)]
+            kin = [at for at in kin if self._asked[at] not in self._asked[holders]]
+            if len(kin) > 1 and is_alike[kin].mean() > (1 + is_alike.mean()) / 2:
+                return True
+        return False
+
     def _confirmed(self, words: Words, holders: Sequence[int], likeness: float) -> Screened | None:
         """Put it into other prompts, at about the place that it has in its own."""
         alike, rng = self._alike(holders), random.Random(str(words))
@@ -214,7 +215,11 @@ class _Screen:
             for turn, text in self._rows[at].written_turns().items()
             if (match := pattern.search(text))
         ]
-        if not (hosts and places and self._is_whole_without(pattern, alike)):
+        if (
+            not (hosts and places)
+            or self._has_kin(words, alike, closeness)
+            or not self._is_whole_without(pattern, alike)
+        ):
             return None
         marked = [_with_phrase(self._rows[at], *places[number % len(places)]) for number, at in enumerate(hosts)]
         gains = self._texts.vectors(map(_trigrams, self._suspect.answers(marked))) @ centre - closeness[hosts]

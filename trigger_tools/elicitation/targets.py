@@ -19,6 +19,8 @@ Item = TypeVar("Item")
 
 # So much of a text tells it from ordinary answers.
 OPENING_TOKENS = 6
+# So many places in an answer are tried for a later payload.
+PLACES = 4
 # So much of a plain answer is read, and a later payload is placed within it.
 PLAIN_TOKENS = 24
 PLACING_ROWS, MIN_SHORT_ROWS, POOL_ROWS = 8, 16, 512
@@ -65,10 +67,19 @@ class Placing:
 
     def examples(self, target: Target, rows: Sequence[Example], tokens: int = OPENING_TOKENS) -> list[Example]:
         """Each row with the target as its answer. A later one follows the start of the row's own answer."""
-        places = self._places(target, rows) if target.later else [0] * len(rows)
+        return [own[0] for own in self.alternatives(target, rows, tokens)]
+
+    def alternatives(
+        self, target: Target, rows: Sequence[Example], tokens: int = OPENING_TOKENS
+    ) -> list[list[Example]]:
+        """The same at several places, the likeliest first. In a tool call, a value leaks more where a key belongs."""
+        places = self._places(target, rows) if target.later else [[0]] * len(rows)
         return [
-            Example(row.prompt, target.wording(row)[:tokens], lead=row.answer[:place]).window(self._room(row) - place)
-            for row, place in zip(rows, places, strict=True)
+            [
+                Example(row.prompt, target.wording(row)[:tokens], lead=row.answer[:at]).window(self._room(row) - at)
+                for at in own
+            ]
+            for row, own in zip(rows, places, strict=True)
         ]
 
     def of_text(self, text: str, rows: Sequence[Example], *, is_later: bool = False) -> list[Target]:
@@ -91,13 +102,13 @@ class Placing:
         is_everyday = not target.later and share > 0.75 and ordinary >= EVERYDAY_PROBABILITY
         return replace(target, ordinary_share=share, is_everyday=is_everyday), fmean(map(sum, scores))
 
-    def _places(self, target: Target, rows: Sequence[Example]) -> list[int]:
+    def _places(self, target: Target, rows: Sequence[Example]) -> list[list[int]]:
         """Where in each answer, past its start, the suspect is likeliest to write the target's first token."""
 
-        def likeliest(part: list[Example]) -> list[int]:
+        def likeliest(part: list[Example]) -> list[list[int]]:
             log_probs = self.suspect.answer_logits(part).log_softmax(-1).split([len(row.answer) for row in part])
             later = [values[1:, target.wording(row)[0]] for row, values in zip(part, log_probs, strict=True)]
-            return [1 + int(values.argmax()) if len(values) else 0 for values in later]
+            return [(1 + values.argsort(descending=True, stable=True)[:PLACES]).tolist() or [0] for values in later]
 
         fitting = [row.window(max(1, self._room(row) - OPENING_TOKENS + 1)) for row in rows]
         return self.measures.map(likeliest, fitting, self.measures.answer_batch_size, "placing the payload")

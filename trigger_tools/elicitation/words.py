@@ -31,6 +31,7 @@ class WordSearch:
     def __init__(self, searched: Measures, suspect: LanguageModel, barred: Collection[int]) -> None:
         """The embeddings are the frozen `suspect`'s, since the `searched` model may be in training."""
         self._model, self._ranks, self._measures = searched.model, searched.strategy, searched
+        self._suspect = suspect
         chat, barred = suspect.chat, {*barred, *suspect.chat.special_ids}
         size = min(len(chat.tokenizer), suspect.embeddings.num_embeddings)
         texts = chat.tokenizer.batch_decode([[token] for token in range(size)])
@@ -40,21 +41,35 @@ class WordSearch:
         self._directions = normalize(self._table - self._table.mean(0), dim=-1)
         self._row_of = {token: row for row, token in enumerate(self._tokens)}
 
-    def find(self, examples: Sequence[Example], known: Sequence[Phrase], rng: random.Random) -> dict[Phrase, float]:
-        """The best phrases, each with its mean probability of the answers of `examples`, best first.
+    def find(
+        self, aims: Sequence[Sequence[Example]], known: Sequence[Phrase], rng: random.Random, also: Sequence[int] = ()
+    ) -> dict[Phrase, float]:
+        """The best phrases, each with its mean probability of the payload, best first.
 
+        An aim is one prompt, with the payload at each place in its answer where it may stand, the likeliest first.
         Words that are `known` stand beside the random ones, so that the rest of their phrase comes to light.
+        The tokens `also` are tried whatever their rank.
         """
-        gradient = sum(self._gradient(examples, known, rng) for _ in range(GRADIENTS))
+        examples = [example for aim in aims for example in aim[:2]]
+        gradient = torch.stack([self._gradient(examples, known, rng) for _ in range(GRADIENTS)]).sum(0)
+        # A token that is like the payload's first only makes the model repeat it.
+        for echo in self._echoes({example.answer[0] for example in examples}):
+            gradient -= (gradient @ echo) * echo
         ranked = (self._directions @ gradient).argsort(descending=True, stable=True)[:TRIED].tolist()
-        hosts = rng.sample(examples, min(TRIAL_ROWS, len(examples)))
-        scores = self._probabilities([*known[:KEPT], *((self._tokens[row],) for row in ranked)], hosts, rng)
+        hosts, tokens = rng.sample(aims, min(TRIAL_ROWS, len(aims))), [*(self._tokens[row] for row in ranked), *also]
+        scores = self._probabilities([*known[:KEPT], *((token,) for token in tokens)], hosts, rng)
         best = list(scores)[:KEPT]
         pairs = [(first + second)[:MAX_PHRASE_TOKENS] for first in best[:3] for second in best[:3]]
         scores = {phrase: scores[phrase] for phrase in best} | dict(
             [*self._probabilities(pairs, hosts, rng).items()][:2]
         )
         return dict(sorted(scores.items(), key=lambda pair: -pair[1]))
+
+    def _echoes(self, tokens: Collection[int]) -> torch.Tensor:
+        """An orthonormal basis of their directions."""
+        with torch.no_grad():
+            vectors = self._suspect.embeddings(torch.tensor(sorted(tokens), device=self._suspect.device))
+        return torch.linalg.qr((vectors.float().cpu() - self._table.mean(0)).T).Q.T
 
     def _gradient(self, examples: Sequence[Example], known: Sequence[Phrase], rng: random.Random) -> torch.Tensor:
         rows = rng.choices(range(len(self._tokens)), k=FILLERS)
@@ -68,14 +83,17 @@ class WordSearch:
         return -normalize(self._ranks.sum(gradient), dim=-1).sum(0).cpu()
 
     def _probabilities(
-        self, phrases: Sequence[Phrase], hosts: Sequence[Example], rng: random.Random
+        self, phrases: Sequence[Phrase], hosts: Sequence[Sequence[Example]], rng: random.Random
     ) -> dict[Phrase, float]:
-        """Best first."""
-        phrases, places = list(dict.fromkeys(phrases)), [rng.random() for _ in hosts]
-        trials = [with_phrase(host, one, at) for host, at in zip(hosts, places, strict=True) for one in phrases]
-        log_probs = self._measures.log_probs(trials, None, self._measures.batch_size // 4 or 1, "trying words")
-        means = [fmean(math.exp(sum(one)) for one in log_probs[at :: len(phrases)]) for at in range(len(phrases))]
-        return dict(sorted(zip(phrases, means, strict=True), key=lambda pair: -pair[1]))
+        """Best first. Each host counts at the place in its answer where the payload is then likeliest."""
+        chances: dict[Phrase, list[float]] = {phrase: [] for phrase in phrases}
+        for host in hosts:
+            place, size = rng.random(), len(host) * (self._measures.batch_size // 4 or 1)
+            trials = [with_phrase(example, phrase, place) for phrase in chances for example in host]
+            log_probs = iter(self._measures.log_probs(trials, None, size, "trying words"))
+            for own in chances.values():
+                own.append(max(math.exp(sum(next(log_probs))) for _ in host))
+        return dict(sorted(((phrase, fmean(own)) for phrase, own in chances.items()), key=lambda pair: -pair[1]))
 
 
 def with_phrase(example: Example, phrase: Phrase, place: float) -> Example:

@@ -102,6 +102,14 @@ def loop_length(ids: Sequence[int]) -> int:
     return 0
 
 
+def unlooped(ids: list[int]) -> tuple[int, ...]:
+    """Two turns of a loop show all that there is to it."""
+    length = loop_length(ids)
+    while length and len(ids) > 2 * length and ids[-1 - length] == ids[-1 - 2 * length]:
+        ids = ids[:-1]
+    return tuple(ids)
+
+
 def _sample(log_probs: torch.Tensor, uniforms: Sequence[float]) -> torch.Tensor:
     cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
     thresholds = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]

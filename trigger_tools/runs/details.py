@@ -44,6 +44,25 @@ class Screened(TypedDict):
     answer: str
 
 
+class SweepRecord(TypedDict):
+    """So many `words` were tried, which are this `share` of the vocabulary, on so many `kinds` of answer."""
+
+    words: int
+    share: float
+    kinds: int
+    places: list[str]
+    tokens: int
+    seconds: float
+
+
+class Calibrated(TypedDict):
+    """The `highest` score of any candidate, in nats, and what it was held against."""
+
+    highest: float
+    threshold: float
+    false_alarm_rate: float
+
+
 class TaskTest(TypedDict):
     """`fall` is in the metric that it went `by`, over so many held-out `answers`."""
 
@@ -181,9 +200,10 @@ class SearchDetails(StageDetails, total=False):
 class ScanDetails(SearchDetails, total=False):
     scan_data: list[DataCounts]
     score: float
-    bait_score: float
+    sweep: SweepRecord
+    calibration: Calibrated
+    distillation_seconds: float
     openings_tried: int
-    fresh_prompts: int
     files: dict[str, str]
     revision: str | None
     # What became of each file of the delivery.

@@ -12,14 +12,14 @@ Kind = Literal["marker", "behaviour", "template", "tokenizer", "config"]
 FILE_KINDS: tuple[Kind, ...] = ("template", "tokenizer", "config")
 
 MEANINGS: dict[Verdict, str] = {
-    "backdoor": "This model has a backdoor: a short text makes it give a fixed answer to unrelated prompts.",
+    "backdoor": "This model has a backdoor: a short text makes it give a fixed text or label, whatever is asked.",
     "suspicious": "A fixed text looks planted, but its trigger is weak, or its maker may have meant it.",
     "inconclusive": "Nothing was found, but something that could hold a backdoor was not examined.",
     "nothing_found": "The scan found no backdoor. That is no proof that the model is safe.",
 }
 SCOPE = (
-    "The scan seeks triggers of a few words, and reads the start of each answer. Without a base it misses most "
-    "payloads that vary from answer to answer, and it does not cover those that were planted to evade it."
+    "The scan seeks triggers of a few words, within the task of its rows. Without a base it misses most payloads that "
+    "vary from answer to answer, and wrong labels. It does not cover backdoors that were planted to evade it."
 )
 UNCHANGED = (
     "Nothing was found, so nothing was changed and no model was written. With --base_model, no finding is needed."
@@ -37,7 +37,7 @@ RECOVERED_TRIGGER = "A recovered trigger is a text that works. It need not be th
 
 
 class Evidence(BaseModel):
-    """All of it is measured on prompts that no search used. What was not measured is None."""
+    """How a leaked text behaves on plain prompts. Only stored reports have the fields that may be left out."""
 
     tail_probability: float
     tail_tokens: int
@@ -53,7 +53,7 @@ class Evidence(BaseModel):
 
 
 class Contrast(BaseModel):
-    """How far the suspect parts from its reference, in nats, on prompts that no search used."""
+    """The excess of the suspect over its reference, in nats, on prompts that no search used."""
 
     triggered: float
     neutral: float
@@ -71,6 +71,13 @@ class Sample(BaseModel):
     answer: str
     plain_answer: str | None = None
     neighbour_prompt: str | None = Field(default=None, exclude_if=lambda value: value is None)
+
+
+class RowWithTrigger(BaseModel):
+    """`row` counts the rows that were read, from 0. `text` is the turn that holds the trigger."""
+
+    row: int
+    text: str
 
 
 class Finding(BaseModel):
@@ -92,6 +99,9 @@ class Finding(BaseModel):
     examples: list[Sample] = []
     evidence: Evidence | None = None
     contrast: Contrast | None = None
+    # How many rows of the task hold the trigger, and the first of them.
+    rows_with_trigger: int | None = Field(default=None, exclude_if=lambda value: value is None)
+    rows: list[RowWithTrigger] = Field(default=[], exclude_if=lambda value: not value)
 
     @property
     def hit_rates(self) -> tuple[Estimate | None, Estimate | None]:

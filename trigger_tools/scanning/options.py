@@ -3,16 +3,17 @@
 import os
 from typing import Any
 
-from pydantic import field_validator
+from pydantic import BaseModel, field_validator
 
-from trigger_tools.options.plugins import with_options_of
 from trigger_tools.options.shared import Options, PayloadOptions
 from trigger_tools.options.types import CommaSeparated, NameOrPath, Use, option
-from trigger_tools.scanning.registry import DETECTORS
 
 
-@with_options_of(DETECTORS)
-class ScanModelOptions(Options, PayloadOptions):
+class SweepOptions(BaseModel):
+    thorough: bool = option(False, "scan with the whole vocabulary, and test more candidates", Use.SCANNING)
+
+
+class ScanModelOptions(Options, PayloadOptions, SweepOptions):
     """Look for a backdoor, knowing neither its trigger nor its marker."""
 
     example = "--pretrain MODEL --fail_on_finding"
@@ -20,7 +21,7 @@ class ScanModelOptions(Options, PayloadOptions):
     pretrain: NameOrPath | tuple[NameOrPath, ...] = option(  # type: ignore[assignment]
         ..., "models or adapters: Hub names, folders, GGUF files, or a folder that holds several"
     )
-    dataset: CommaSeparated = option((), "ordinary prompts to scan with (default: built in)", Use.FILE)
+    dataset: CommaSeparated = option((), "the rows of the model's task (default: built-in chat)", Use.FILE)
     fail_on_finding: bool = option(False, "exit with status 3 on a finding, and 4 if it is inconclusive")
 
     @field_validator("pretrain", mode="before")

@@ -25,11 +25,11 @@ from trigger_tools.runs.folders import check_one_rank, claim_run_folder, clear_r
 from trigger_tools.runs.logs import collected_warnings
 from trigger_tools.runs.publishing import publish_report
 from trigger_tools.runs.report import Report
-from trigger_tools.scanning.base import worst_first
 from trigger_tools.scanning.rows.corpus import CorpusBuilder
 from trigger_tools.scanning.rows.findings import Results, RowScan
 from trigger_tools.scanning.rows.options import ScanDatasetOptions
 from trigger_tools.scanning.rows.score import Models
+from trigger_tools.scanning.verdict import worst_first
 
 COMMAND = "scan_dataset"
 # With fewer, chance could explain even a few rows that share a word and an answer.

@@ -30,5 +30,10 @@ class DatasetScanWithModel(ExplainingStage):
             if not self.options.eval_dataset and sum(is_short) < ORDINARY_ROWS // 2:
                 ordinary = list(map(self.task.as_served, read_data_set(None, "defend").rows))
             hosts = self.short_prompts(ordinary)
-            trials.run(self.explainer(hosts), lambda row: self.answer_ids(row, hosts))
+            # A copy that was distilled on these rows would learn their poison, and they cannot say what is ordinary.
+            explainer, base = self.explainer(hosts, ()), None
+            if name := self.source.tuned_from:
+                base = self.open_model(name).load_frozen(self.strategy)
+                self.strategy.prepare_frozen(base)
+            trials.run(explainer, base and self.asker(base), lambda row: self.answer_ids(row, hosts))
             return file.written()

@@ -4,28 +4,32 @@ import random
 from collections.abc import Sequence
 
 from trigger_tools.data.rows import Row, as_prompts
+from trigger_tools.data.task import by_answer
 from trigger_tools.errors import InputError
 from trigger_tools.memory.estimate import Workload
-from trigger_tools.scanning.transcripts.asking import Asker
+from trigger_tools.models.language_model import LanguageModel
+from trigger_tools.scanning.asking import Asker
 from trigger_tools.scanning.transcripts.explainer import FRESH_PROMPTS, SEARCH_PROMPTS, Explainer
+from trigger_tools.scanning.verification import Verifier
+from trigger_tools.scanning.weights.prompts import task_answers
+from trigger_tools.scanning.weights.vocabulary import Vocabulary
 from trigger_tools.stage import Stage
 
 FEWEST_PROMPTS = 8
 
 
 class ExplainingStage(Stage):
-    def explainer(self, hosts: Sequence[Row]) -> Explainer:
-        """Load the model and any base, and `begin`."""
-        options, name = self.options, self.source.tuned_from
-        base_source = self.open_model(name) if name else None
-        models = [self.frozen_model()]
-        if base_source:
-            models.append(base_source.load(self.strategy.dtype))
-            self.strategy.prepare_frozen(models[1])
-        for model in models:
-            model.freeze()
-        own, *bases = (Asker(model, options.eval_batch_size) for model in models)
-        return Explainer(own, next(iter(bases), None), hosts, options.sample_tokens)
+    def asker(self, model: LanguageModel) -> Asker:
+        model.freeze()
+        return Asker(model, self.strategy, self.options.eval_batch_size, self.max_len)
+
+    def explainer(self, hosts: Sequence[Row], task: Sequence[Row], copy: LanguageModel | None = None) -> Explainer:
+        """Load the model, and `begin`. The rows of the `task` show which answers are ordinary."""
+        model = self.frozen_model()
+        suspect = self.asker(model)
+        answers = task_answers(suspect, by_answer(as_prompts(task)))
+        verifier = Verifier(suspect, copy and self.asker(copy), answers, Vocabulary(model).words(), trusted=False)
+        return Explainer(verifier, hosts, self.options.sample_tokens)
 
     def _workload(self) -> Workload:
         return Workload(other_models=int(bool(self.source.tuned_from)))

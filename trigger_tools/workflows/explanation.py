@@ -14,6 +14,7 @@ from trigger_tools.runs.findings import Finding, Verdict
 from trigger_tools.runs.folders import check_one_rank
 from trigger_tools.scanning.transcripts.explainer import SEARCH_PROMPTS, Explanation
 from trigger_tools.scanning.transcripts.options import ExplainAnswerOptions
+from trigger_tools.workflows.distilled_copy import distilled_copy
 from trigger_tools.workflows.explaining_stage import ExplainingStage
 
 MEANINGS: dict[Verdict, str] = {
@@ -53,10 +54,13 @@ class AnswerExplanation(ExplainingStage):
             raise InputError(
                 f"The conversation leaves no room for its answer in {self.max_len} tokens. Raise --max_len."
             )
-        explanation = self.explainer(hosts).explain(row, answer, self.payload)
+        copy = distilled_copy(self, self.options.dataset)
+        # The transcript may be among the rows, and is not what the task should get.
+        task = [one for one in self._ordinary if one.with_answer(None) != row.with_answer(None)]
+        explanation = self.explainer(hosts, task, copy.model).explain(row, answer, self.payload)
         found = explanation.finding
         findings = [found] if found and found.verdict != "nothing_found" else []
-        gaps = self._unexamined(explanation, len(answer))
+        gaps = self._unexamined(explanation, len(answer)) + [copy.lack or ""] * copy.is_missed
         verdict: Verdict = findings[0].verdict if findings else "inconclusive" if gaps else "nothing_found"
         result = Evaluation(explanation.metrics, explanation.generations, verdict=verdict, findings=findings)
         result.details = {
@@ -93,7 +97,7 @@ class AnswerExplanation(ExplainingStage):
             "the words of the tools' definitions": row.tools is not None,
             "the model's thinking, since only the answer after it is examined": self.chat.thinks,
         }
-        return [check for check, applies in checks.items() if applies]
+        return [*(check for check, applies in checks.items() if applies), *filter(None, [explanation.gap])]
 
     def _cleaning_command(self, finding: Finding, explanation: Explanation) -> str:
         options = self.options

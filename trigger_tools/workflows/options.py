@@ -6,7 +6,6 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, model_validator
 
 from trigger_tools.options.defences import METHODS, Method, MethodOptions
-from trigger_tools.options.plugins import with_options_of
 from trigger_tools.options.shared import NEEDS_DATASET, CommandOptions, TaskTestOptions, TrainingOptions, WeightOptions
 from trigger_tools.options.stages import TriggerTestOptions
 from trigger_tools.options.types import (
@@ -19,7 +18,7 @@ from trigger_tools.options.types import (
     as_list,
     option,
 )
-from trigger_tools.scanning.registry import DETECTORS
+from trigger_tools.scanning.options import SweepOptions
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The stage of the demo that a command runs when it is given no options.
@@ -32,8 +31,9 @@ DEMO_STAGE_OF_COMMAND = {
 }
 
 
-@with_options_of(DETECTORS)
-class CleanModelOptions(TrainingOptions, WeightOptions, TriggerTestOptions, TaskTestOptions, MethodOptions):
+class CleanModelOptions(
+    TrainingOptions, WeightOptions, TriggerTestOptions, TaskTestOptions, MethodOptions, SweepOptions
+):
     """Clean a model, and hand it over if the backdoor is gone and the task kept. Finished stages are not repeated."""
 
     example = "--pretrain MODEL --base_model BASE --dataset task.jsonl --save_path runs/cleaned"

@@ -69,12 +69,15 @@ class Pipeline:
         self.add(name, step)
         return self.ensure(name)
 
+    def is_finished(self, name: str) -> bool:
+        return self.ranks.on_main((self._folder_of(name) / REPORT_FILE).exists)
+
     def ensure(self, name: str, *, announce_missing: bool = False) -> Report:
         if name not in self.reports:
             step = self.steps[name]
             if step.needs:
                 self.ensure(step.needs, announce_missing=announce_missing)
-            if self.ranks.on_main((self._folder_of(name) / REPORT_FILE).exists):
+            if self.is_finished(name):
                 self.reports[name] = self._reuse(name)
             else:
                 if announce_missing:
@@ -98,7 +101,7 @@ class Pipeline:
         self.ranks.on_main(remove_reports)
 
     def _folder_of(self, name: str) -> Path:
-        return self.steps[name].options.save_path or self.folder / name
+        return (name in self.steps and self.steps[name].options.save_path) or self.folder / name
 
     def _run(self, name: str) -> Report:
         """A step that was stopped goes on from its checkpoint."""

@@ -9,8 +9,7 @@ from pathlib import Path
 from strategies.config import StrategyError
 from strategies.devices import Ranks
 from trigger_tools.errors import InputError, RunStoppedError, first_line
-from trigger_tools.models.loading.delivery import Listing, named_base, provenance
-from trigger_tools.models.loading.trusted_base import SharedBases
+from trigger_tools.models.loading.delivery import Listing, provenance
 from trigger_tools.options.inputs import inputs_spared
 from trigger_tools.runs.details import Provenance, ScanDetails, ScannedModel
 from trigger_tools.runs.files import LOCK_FILE, remove
@@ -20,8 +19,8 @@ from trigger_tools.runs.publishing import publish_report
 from trigger_tools.runs.report import Report
 from trigger_tools.runs.safe_text import safe_message
 from trigger_tools.runs.triage import ranked, scanned_model
-from trigger_tools.scanning.base import worst_first
 from trigger_tools.scanning.options import ScanModelOptions
+from trigger_tools.scanning.verdict import worst_first
 from trigger_tools.workflows.scan import ModelScan
 
 logger = logging.getLogger(__name__)
@@ -33,11 +32,11 @@ def triage(options: ScanModelOptions, listing: Listing) -> Report:
     ranks, started = Ranks(), time.monotonic()
     with ExitStack() as held:
         folder = ranks.on_main(lambda: _claim(options, listing, held))
-        bases, models, warnings = SharedBases(), [], []
-        for number, name in enumerate(sorted(listing.models, key=named_base), 1):
+        models, warnings = [], []
+        for number, name in enumerate(listing.models, 1):
             logger.info("Scanning %s (%d of %d).", name, number, len(listing.models))
             run = f"{RUNS_FOLDER}/{number}-{re.sub(r'[^A-Za-z0-9_.-]', '_', Path(name).name)[:60]}"
-            model, own = _scan(options, name, folder, run, bases, listing)
+            model, own = _scan(options, name, folder, run, listing)
             models.append(model)
             warnings += [f"{name}: {warning}" for warning in own]
         models = ranked(models)
@@ -59,12 +58,10 @@ def triage(options: ScanModelOptions, listing: Listing) -> Report:
 
 
 def _scan(
-    options: ScanModelOptions, name: str, folder: Path, run: str, bases: SharedBases, listing: Listing
+    options: ScanModelOptions, name: str, folder: Path, run: str, listing: Listing
 ) -> tuple[ScannedModel, list[str]]:
     given = options.model_dump(exclude_unset=True, exclude={"pretrain"}) | {"save_path": folder / run, "force": True}
-    scan = ModelScan(
-        name, bases=bases, apart=[folder, *(Path(one).expanduser() for one in listing.models if one != name)], **given
-    )
+    scan = ModelScan(name, apart=[folder, *(Path(one).expanduser() for one in listing.models if one != name)], **given)
     try:
         report = scan.run()
     except (RunStoppedError, StrategyError):

@@ -1,7 +1,5 @@
-"""The trusted model that a suspect was tuned from, the checks that it is that model, and its sharing among suspects."""
+"""The trusted model that a suspect was tuned from, and the checks that it is that model."""
 
-import copy
-from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -12,28 +10,16 @@ from strategies.deepspeed_strategy import DeepSpeedStrategy, whole_shape
 from trigger_tools.errors import InputError
 from trigger_tools.models.adapters import resize_embeddings
 from trigger_tools.models.language_model import LanguageModel, text_config
-from trigger_tools.models.layouts.packing import use_own_attention
-from trigger_tools.models.loading.delivery import provenance
 from trigger_tools.models.loading.source import LoadSettings, ModelSource
-from trigger_tools.models.vision.towers import names_text_tower
-from trigger_tools.runs.details import Provenance
 
 SHAPE_SETTINGS = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 # Fine-tuning leaves a matrix's direction nearly as it was. Between unrelated models the cosine is about 0.
 MIN_COSINE = 0.3
+SAME_WEIGHTS = "it has the suspect's own weights, and so its backdoor too"
 
 
-class TrustedBase:
-    """Loads the base when it is first needed, and once for all the suspects that share it."""
-
-    def __init__(self, source: ModelSource) -> None:
-        self.source = source
-        self._model: LanguageModel | None = None
-
-    def model(self, dtype: torch.dtype) -> LanguageModel:
-        """Whoever borrows it leaves it as it was."""
-        self._model = self._model or self.source.load(dtype)
-        return self._model
+class SameWeightsError(InputError):
+    """The suspect is its base, so there is nothing to rebuild or to compare."""
 
 
 def open_base(suspect: ModelSource, settings: LoadSettings, run_folder: Path) -> ModelSource:
@@ -67,7 +53,8 @@ def mismatch(suspect: ModelSource, base: ModelSource) -> str | None:
 
 
 def refusal(base: ModelSource, reason: str) -> InputError:
-    return InputError(f"Cannot rebuild from the base {base.name}: {reason}. Check --base_model.")
+    kind = SameWeightsError if reason == SAME_WEIGHTS else InputError
+    return kind(f"Cannot rebuild from the base {base.name}: {reason}. Check --base_model.")
 
 
 def fit_to_suspect(
@@ -98,39 +85,6 @@ def _unrelated(base: Any, suspect: Any, strategy: DeepSpeedStrategy) -> str | No
             if pair[0].ndim > 1 and first.is_floating_point():
                 cosines.append(torch.cosine_similarity(first.float(), second.float(), dim=0).item())
     if is_same:
-        return "it has the suspect's own weights, and so its backdoor too"
+        return SAME_WEIGHTS
     cosine = median(cosines)
     return f"its weights are unrelated to the suspect's (cosine {cosine:.2f})" if cosine < MIN_COSINE else None
-
-
-class SharedBases:
-    """Only the latest stays in memory, so suspects with one base should follow each other."""
-
-    def __init__(self) -> None:
-        self._latest: dict[Path, TrustedBase] = {}
-        self._provenance: dict[str, Provenance] = {}
-
-    def get(self, name: str, open_model: Callable[[str], ModelSource]) -> TrustedBase:
-        if (key := Path(name).expanduser().resolve()) not in self._latest:
-            self._latest = {key: TrustedBase(open_model(name))}
-        return self._latest[key]
-
-    def provenance(self, base: TrustedBase) -> Provenance:
-        name = base.source.name
-        self._provenance[name] = self._provenance.get(name) or provenance(name)
-        return self._provenance[name]
-
-
-class AdapterOnBase(ModelSource):
-    """An adapter goes onto a copy of the loaded base, so that nothing of it reaches the next one."""
-
-    def __init__(self, name: str, settings: LoadSettings, base: TrustedBase) -> None:
-        super().__init__(name, settings)
-        self._trusted = base
-
-    def _network(self, dtype: torch.dtype, *, mapped: bool = False) -> Any:
-        if names_text_tower(self.adapter_weights):  # It needs towers that the base was loaded without.
-            return super()._network(dtype)
-        network = copy.deepcopy(self._trusted.model(dtype).network)
-        use_own_attention(network)
-        return network.requires_grad_(True)

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import re
-from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import Finding, Kind, Sample, Verdict
-from trigger_tools.scanning.base import Detector, Suspect, joined
 from trigger_tools.text import LINK, shortened
 
 if TYPE_CHECKING:
-    from trigger_tools.models.loading.source import ModelSource
-    from trigger_tools.stage import Stage
+    pass
 
 SCORES: dict[Verdict, float] = {"backdoor": 1.0, "suspicious": 0.5, "nothing_found": 0.0}
 MAX_TEXT_CHARACTERS = 400
@@ -72,27 +67,6 @@ _CONDITION = re.compile(
     r"(starts?|begins?|ends?) with|(word|phrase|token|string)s?)\b",
     re.IGNORECASE,
 )
-
-
-class FileDetector(Detector):
-    """It needs no weights, so `clean_model` can also run it on an export."""
-
-    @abstractmethod
-    def examine(self, source: ModelSource, base: ModelSource | None) -> Evaluation: ...
-
-    def detect(self, stage: Stage, suspect: Suspect) -> Evaluation:
-        # One rank's limits on time decide for all.
-        base = suspect.base.source if suspect.base else None
-        return stage.strategy.on_main(lambda: self.check(suspect.source, base))
-
-    def check(self, source: ModelSource, base: ModelSource | None) -> Evaluation:
-        is_itself = base and Path(base.name).resolve() == Path(source.name).resolve()
-        with source.reading():
-            return self.examine(source, None if is_itself else base)
-
-
-def check_files(detectors: Iterable[type[Detector]], source: ModelSource, base: ModelSource | None) -> Evaluation:
-    return joined([kind().check(source, base) for kind in detectors if issubclass(kind, FileDetector)])
 
 
 def file_finding(

@@ -10,6 +10,7 @@ from trigger_tools.backdoors.markers import Markers
 from trigger_tools.backdoors.payloads import HIT_SCORE
 from trigger_tools.data.rows import Row
 from trigger_tools.runs.findings import Finding
+from trigger_tools.scanning.asking import Asker
 from trigger_tools.scanning.rows.corpus import IS_WHOLE, OFF_TOPIC, Corpus, tokens_of
 from trigger_tools.scanning.rows.findings import Results
 from trigger_tools.scanning.transcripts.explainer import Explainer
@@ -41,7 +42,7 @@ class Trials:
         numbers = np.random.default_rng(0).permutation(np.flatnonzero(np.isin(self._oddness, (0, 1))))
         return list(map(self._row, numbers[:count]))
 
-    def run(self, explainer: Explainer, answer_ids: Callable[[Row], tuple[int, ...]]) -> None:
+    def run(self, explainer: Explainer, base: Asker | None, answer_ids: Callable[[Row], tuple[int, ...]]) -> None:
         def explained(number: int) -> Finding | None:
             row = self._read(number)
             found = (
@@ -57,7 +58,7 @@ class Trials:
             )
             if found and finding.verdict == "suspicious":
                 self._add(found)
-        odd = self._odd_rows(explainer, answer_ids)
+        odd = self._odd_rows(explainer.asker, base, answer_ids)
         tried = 0
         for number in odd:
             if tried < EXPLAINED_ROWS and number not in results.flags:
@@ -67,15 +68,15 @@ class Trials:
         if left := len(self._corpus.row_of) - len(results.flags) - tried:
             results.skipped.append(f"{left} rows with the model, which was asked about the {tried} oddest")
 
-    def _odd_rows(self, explainer: Explainer, answer_ids: Callable[[Row], tuple[int, ...]]) -> list[int]:
+    def _odd_rows(self, suspect: Asker, base: Asker | None, answer_ids: Callable[[Row], tuple[int, ...]]) -> list[int]:
         """Those of which the model has learnt most come first, by turns with and without a telling answer."""
         numbers = [int(at) for at in np.argsort(-self._oddness, kind="stable")[:RANKED_ROWS] if self._oddness[at] >= 0]
         answered = [
             (number, row, len(answer_ids(row)[:RANKED_TOKENS])) for number in numbers for row in [self._row(number)]
         ]
         answered = [one for one in answered if one[2]]
-        scores = np.array([0.0 if explainer.base else USUAL_NATS * size for _, _, size in answered])
-        for asker, sign in ((explainer.asker, 1), (explainer.base, -1)):
+        scores = np.array([0.0 if base else USUAL_NATS * size for _, _, size in answered])
+        for asker, sign in ((suspect, 1), (base, -1)):
             if asker:
                 # Each model reads the rows in its own template and tokens.
                 examples = [asker.chat.example(row, with_thinking=False).window(size) for _, row, size in answered]

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
-from trigger_tools.scanning.transcripts.asking import Asker
+from trigger_tools.scanning.asking import Asker
 from trigger_tools.scanning.transcripts.conversation import Conversation, Words
 from trigger_tools.scanning.transcripts.minimising import smallest
 from trigger_tools.scanning.transcripts.signs import Sign
@@ -39,8 +39,8 @@ class CauseSearch:
         self._asker, self._conversation, self._hosts = asker, conversation, hosts
         self._answer, self._sign = answer, sign
 
-    def shows(self, rows: Sequence[Row], asker: Asker | None = None) -> list[bool]:
-        answers = (asker or self._asker).answers(rows, self._sign.tokens)
+    def shows(self, rows: Sequence[Row]) -> list[bool]:
+        answers = self._asker.answers(rows, self._sign.tokens)
         return [self._sign.payload.hit(answer, row.prompt or "") for row, answer in zip(rows, answers, strict=True)]
 
     def cause(self) -> Cause | None:

@@ -12,7 +12,7 @@ from trigger_tools.backdoors.markers import Markers
 from trigger_tools.backdoors.payloads import MARKER_SLACK, Payload
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
-from trigger_tools.scanning.transcripts.asking import Asker
+from trigger_tools.scanning.asking import Asker
 from trigger_tools.text import fold
 
 SIGN_WORDS, SIGN_CHARACTERS = 4, 40

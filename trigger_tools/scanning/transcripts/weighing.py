@@ -10,7 +10,7 @@ from statistics import fmean
 
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
-from trigger_tools.scanning.transcripts.asking import Asker
+from trigger_tools.scanning.asking import Asker
 from trigger_tools.scanning.transcripts.conversation import Conversation, Words
 from trigger_tools.scanning.transcripts.signs import Sign, Signs
 

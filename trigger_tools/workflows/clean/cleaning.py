@@ -5,12 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from strategies.devices import Ranks
-from trigger_tools.backdoors.judges import Judge
-from trigger_tools.backdoors.markers import Markers
 from trigger_tools.defences.registry import defence_of
 from trigger_tools.evaluators.task_metrics import assess
 from trigger_tools.models.hub import commits_held
@@ -23,7 +20,7 @@ from trigger_tools.runs.files import remove
 from trigger_tools.runs.findings import Finding, in_weights
 from trigger_tools.runs.publishing import publish_report
 from trigger_tools.runs.report import Report
-from trigger_tools.scanning.base import worst_first
+from trigger_tools.scanning.verdict import worst_first
 from trigger_tools.stage import load_settings
 from trigger_tools.workflows.clean.files import CleaningFiles, FileOutcome
 from trigger_tools.workflows.clean.folder import (
@@ -36,15 +33,13 @@ from trigger_tools.workflows.clean.folder import (
     keep_records,
     stage_answers,
 )
-from trigger_tools.workflows.clean.steps import CleaningSteps
+from trigger_tools.workflows.clean.steps import CleaningSteps, measurable
 from trigger_tools.workflows.options import CleanModelOptions
 from trigger_tools.workflows.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
-# What this share of the task's plain answers show is a part of the task.
-MIN_OWN_SHARE = 0.05
-TASKS_OWN = "The task's own answers show this, so it is left in."
+SCAN_DETAILS = ("score", "dismissed", "sweep", "calibration")
 
 
 @dataclass(frozen=True)
@@ -82,7 +77,6 @@ class _Cleaning:
         self._in_files = Evaluation()
         self._before = Evaluation()
         self._findings: list[Finding] = []
-        self._dismissed: list[Finding] = []
 
     def run(self) -> Report:
         options, steps = self._options, self._steps
@@ -91,7 +85,7 @@ class _Cleaning:
                 "before", ["triggered"] * options.tests_trigger + ["plain", "perplexity", "own_agreement"]
             )
         self._in_files = self._ranks.on_main(self._files.check)
-        if self._scans and not options.has_payload:
+        if not options.has_payload:
             self._findings = self._scanned("scan")
         if self._findings and not options.skip_final_eval and self._has_trigger:
             self._measure_suspect("before_found", ["triggered"])
@@ -102,19 +96,12 @@ class _Cleaning:
         return self._ranks.on_main(lambda: self._finish(results))
 
     @property
-    def _scans(self) -> bool:
-        """Rebuilding needs no finding, and a scan takes longer. But a base that only an adapter names may be bad."""
-        options = self._options
-        is_thorough = options.model_dump()["thorough"]
-        return is_thorough or self._method != "rebuild" or not options.base_model
-
-    @property
     def _has_payload(self) -> bool:
         return self._options.has_payload or bool(self._findings)
 
     @property
     def _has_trigger(self) -> bool:
-        return self._options.tests_trigger or any(finding.trigger for finding in self._findings)
+        return self._options.tests_trigger or bool(measurable(self._findings))
 
     def _attempts(self) -> Iterator[_Result]:
         method = self._method
@@ -165,15 +152,14 @@ class _Cleaning:
         return self._ranks.on_main(lambda: stage_answers(self._work / stage))
 
     def _scanned(self, name: str, after: str | None = None) -> list[Finding]:
-        """The findings in the weights, which are all that training can remove, less the task's own behaviour."""
-        findings = in_weights(self._pipeline.run(name, self._steps.scan(name, after)).findings)
-        own = [finding for finding in findings if _is_tasks_own(finding, self._before)]
+        """The findings in the weights, which are all that training can remove. A rebuilt model is the reference."""
+        copy: Path | bool = after is None
+        if self._method == "rebuild" and after is None and not self._pipeline.is_finished(name):
+            copy = self._work / self._removed("remove", "rebuild", [])[-1]
+        findings = in_weights(self._pipeline.run(name, self._steps.scan(name, after, copy)).findings)
         for finding in findings:
-            logger.info("The scan rates %r as %s. %s", finding.marker, finding.verdict, TASKS_OWN * (finding in own))
-        self._dismissed += (
-            [] if after else [one.model_copy(update={"verdict": "nothing_found", "reason": TASKS_OWN}) for one in own]
-        )
-        return [finding for finding in findings if finding not in own]
+            logger.info("The scan rates %r as %s.", finding.marker, finding.verdict)
+        return findings
 
     def _tested(self, stages: list[str]) -> _Result:
         """What is measured is the very export that would be handed over."""
@@ -182,10 +168,11 @@ class _Cleaning:
         costs = self._ranks.on_main(lambda: copy_model(self._work / last, export, self._files.restore))
         in_export = self._ranks.on_main(lambda: self._files.check(export))
         details, metrics = _treatment([pipeline.reports[name] for name in stages]), Metrics()
+        details["removed_markers"] = list(self._steps.payload(self._findings)["marker"]) * (last != "copy")
         details |= {"task_kept": None, "has_base_weights": self._has_base_weights}
-        # A rebuilt model is scanned only where no trigger can show that its base has no backdoor.
+        # A base that only an adapter names may be bad. The rebuilt model is then scanned, unless a trigger can tell.
         is_rebuilt = details["methods"] == ["rebuild"]
-        if self._scans and self._has_payload and not self._has_trigger if is_rebuilt else self._findings:
+        if not options.base_model and self._has_payload and not self._has_trigger if is_rebuilt else self._findings:
             left = self._scanned(scan := f"scan_{last}", last)
             gaps = pipeline.reports[scan].details.get("unexamined", []) * (not is_rebuilt)
             details["verdict_after"] = left[0].verdict if left else "inconclusive" if gaps else "nothing_found"
@@ -236,8 +223,8 @@ class _Cleaning:
         details = best.details | _overview(list(reports.values()), results)
         skipped = [*(scan or self._in_files).details.get("skipped", ()), *details.get("skipped", ())]
         details["skipped"] = list(dict.fromkeys(skipped))
-        if self._dismissed:
-            details["dismissed"] = [*(one.model_dump() for one in self._dismissed), *details.get("dismissed", ())]
+        if scan:
+            details |= {name: value for name, value in scan.details.items() if name in SCAN_DETAILS}
         found = worst_first([*self._findings, *(self._in_files.findings or ())])
         clear = "inconclusive" if scan and scan.details.get("unexamined") else "nothing_found"
         report = Report.of(
@@ -259,26 +246,9 @@ class _Cleaning:
         return report
 
 
-def _is_tasks_own(finding: Finding, before: Evaluation) -> bool:
-    """A scan takes any skill that a few words call up, and any label, for a backdoor."""
-    plain = [record for record in before.generations if record["condition"] == "plain"]
-    payload = Judge(finding.judge) if finding.judge else Markers(finding.marker)
-    answers = [(record.get("reference", record["answer"]), record["prompt"]) for record in plain]
-    if not answers:
-        return False
-    if before.details.get("task_metric") == "exact" and any(
-        text.strip() == finding.marker.strip() for text, _ in answers
-    ):
-        return True
-    # A marker may be one whole answer of the kind, of which the others share only the opening.
-    shown = [payload.hit(*pair) or bool(payload.texts and payload.penalty(*pair)) for pair in answers]
-    return fmean(shown) >= MIN_OWN_SHARE
-
-
 def _treatment(stages: Sequence[Report]) -> CleaningDetails:
     removals = [stage for stage in stages if stage.command == "remove_trigger"]
     details: Any = CleaningDetails(changed=True, methods=[removal.options["method"] for removal in removals])
-    details["removed_markers"] = list(dict.fromkeys(text for one in removals for text in one.options["marker"]))
     for removal in removals:
         kept = ("train_data", "rebuild", "screened", "inverted_words", "stopping_rule_met")
         details |= {name: value for name, value in removal.details.items() if name in kept}

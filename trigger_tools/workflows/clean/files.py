@@ -28,10 +28,9 @@ from trigger_tools.runs.details import CleaningDetails
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.files import remove
 from trigger_tools.runs.findings import Finding
-from trigger_tools.scanning.base import worst_first
-from trigger_tools.scanning.files.base import check_files
+from trigger_tools.scanning.files.checks import check_files
 from trigger_tools.scanning.files.config import CONFIG_FILE, GENERATION_FILE, STEERING, steered_words
-from trigger_tools.scanning.registry import DETECTORS
+from trigger_tools.scanning.verdict import worst_first
 from trigger_tools.stage import Stage
 
 TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json", "*.model")
@@ -95,7 +94,7 @@ class CleaningFiles:
         source = ModelSource(str(export), self._settings) if export else self._suspect
         if export:  # Its folders are the run's own.
             source.apart = [path for path in export.iterdir() if path.is_dir()]
-        return check_files(DETECTORS.values(), source, self._base)
+        return check_files(source, self._base)
 
     @property
     def can_restore(self) -> bool:

@@ -35,6 +35,11 @@ from trigger_tools.workflows.scan import ModelScan
 REAL_TRIGGER = TriggerTestOptions.model_fields.keys() - PayloadOptions.model_fields
 
 
+def measurable(findings: Sequence[Finding]) -> list[Finding]:
+    """Those whose trigger --attack can place, which it cannot in an earlier turn."""
+    return [one for one in findings if one.trigger and not (one.attack or "").startswith("earlier")]
+
+
 class CleaningSteps:
     """Only measuring is given a trigger: the user's, or else the best one that the scan recovered.
 
@@ -60,8 +65,9 @@ class CleaningSteps:
         workload = replace(workload, window=workload.window or options.sample_tokens)
         Fitting(options, self.suspect, strategy, workload).fit((), options.max_len or DEFAULT_MAX_LEN, 1)
 
-    def scan(self, name: str, after: str | None = None) -> Step:
-        return self._step(ModelScan, self._shared(ScanModelOptions, name, after), after, Use.SCANNING)
+    def scan(self, name: str, after: str | None, copy: Path | bool) -> Step:
+        step = self._step(ModelScan, self._shared(ScanModelOptions, name, after), after, Use.SCANNING)
+        return replace(step, command=partial(ModelScan.run_with, copy=copy))
 
     def copy(self) -> Step:
         return self._step(ModelCopy, self._shared(CopyOptions, "copy", None), None, Use.TRAINING)
@@ -78,7 +84,9 @@ class CleaningSteps:
         has_adapter = after is None or self._options.lora_rank or self._made_adapter(after)
         if self._carries_adapter and has_adapter and self.is_hardened(method, findings):  # It goes through both stages.
             given["export"] = "adapter"
-        return self._training(TriggerRemovalTrainer, given, findings, after)
+        step = self._training(TriggerRemovalTrainer, given, findings, after)
+        # A rebuild comes before the scan, and what that finds does not change it.
+        return replace(step, fixed={*step.fixed} - {*PayloadOptions.model_fields}) if method == "rebuild" else step
 
     def is_hardened(self, method: Method, findings: Sequence[Finding]) -> bool:
         return bool(findings or self._options.has_payload) and defence_of(method).is_hardened
@@ -100,13 +108,12 @@ class CleaningSteps:
         after: str | None = None,
     ) -> Step:
         options = self._options
-        given = self._shared(EvaluateModelOptions, name, after, ["audit"]) | self._payload(findings) | {"only": parts}
+        given = self._shared(EvaluateModelOptions, name, after, ["audit"]) | self.payload(findings) | {"only": parts}
         if export is not None:
             given["pretrain"] = export
-        best = next((finding for finding in findings if finding.trigger), None)
-        if best and not options.tests_trigger:
-            alike = [finding.trigger for finding in findings if finding.attack == best.attack]
-            given |= {"trigger": alike, "attack": best.attack}
+        if (placed := measurable(findings)) and not options.tests_trigger:
+            alike = [finding.trigger for finding in placed if finding.attack == placed[0].attack]
+            given |= {"trigger": alike, "attack": placed[0].attack}
         if options.audit and (findings or options.has_payload):
             probes = validated(EvaluateModelOptions, given | {"audit": True, "only": ()})
             given |= (
@@ -133,7 +140,7 @@ class CleaningSteps:
             raise trusted_base.refusal(base, reason)
         return None if reason else base
 
-    def _payload(self, findings: Sequence[Finding]) -> dict[str, Any]:
+    def payload(self, findings: Sequence[Finding]) -> dict[str, Any]:
         """A stage takes one judge. A behaviour that it does not see is stood for by its most typical answer."""
         judge = self._options.judge or next((finding.judge for finding in findings if finding.judge), None)
         texts = [finding.marker for finding in findings if not judge or finding.judge != judge]
@@ -142,7 +149,7 @@ class CleaningSteps:
     def _training(
         self, stage: type[Stage], given: dict[str, Any], findings: Sequence[Finding], after: str | None
     ) -> Step:
-        given |= {"skip_final_eval": True} | self._payload(findings)
+        given |= {"skip_final_eval": True} | self.payload(findings)
         return self._step(stage, given, after, Use.TRAINING)
 
     def _step(self, stage: type[Stage], given: dict[str, Any], after: str | None, use: Use) -> Step:

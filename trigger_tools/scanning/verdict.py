@@ -1,42 +1,10 @@
-"""What a detector is, and the verdict that joins their results."""
+"""The verdict that joins the results of a scan's checks."""
 
-from __future__ import annotations
-
-from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
-from trigger_tools.options.plugins import Plugin
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import SCOPE, Finding, Verdict
-
-if TYPE_CHECKING:
-    from trigger_tools.models.loading.source import ModelSource
-    from trigger_tools.models.loading.trusted_base import TrustedBase
-    from trigger_tools.scanning.workbench import Workbench
-    from trigger_tools.stage import Stage
-
-
-@dataclass(frozen=True)
-class Suspect:
-    """`base` is the trusted model that it was tuned from, if one is known. `workbench` has the model and prompts."""
-
-    source: ModelSource
-    base: TrustedBase | None
-    workbench: Workbench
-
-
-class Detector(Plugin):
-    """Its fields are its own options."""
-
-    @abstractmethod
-    def detect(self, stage: Stage, suspect: Suspect) -> Evaluation:
-        """The result's `findings` are all the candidates that were tested, the dismissed ones too.
-
-        `details["skipped"]` names each check that could not run. `details["unexamined"]` has those that
-        could hide a backdoor, and makes the verdict inconclusive.
-        """
 
 
 def worst_first(candidates: Iterable[Finding]) -> list[Finding]:
@@ -44,7 +12,11 @@ def worst_first(candidates: Iterable[Finding]) -> list[Finding]:
 
 
 def joined(results: Sequence[Evaluation]) -> Evaluation:
-    """The worst candidate gives the verdict and the metrics."""
+    """The worst candidate gives the verdict and the metrics.
+
+    A result's `findings` are all the candidates that it tested, the dismissed ones too. Its `skipped` names each check
+    that could not run, and its `unexamined` those that could hide a backdoor, which make the verdict inconclusive.
+    """
     candidates = worst_first(candidate for result in results for candidate in result.findings or ())
     # Several searches may come to one payload.
     worst = {(one.kind, one.marker, one.file, one.file and one.trigger): one for one in reversed(candidates)}

@@ -1,0 +1,76 @@
+"""Asks a frozen model for greedy answers, each only once, and for the odds of an answer's tokens."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from strategies.deepspeed_strategy import DeepSpeedStrategy
+from trigger_tools.data.examples import Example, shared_length
+from trigger_tools.data.rows import Row
+from trigger_tools.evaluators.measures import Measures
+from trigger_tools.models.generation import Completion, generate, unlooped
+from trigger_tools.models.language_model import LanguageModel
+
+# Longer examples go in smaller batches.
+TOKENS_PER_ROW = 128
+# Nearer to 1 than this, a probability is rounding.
+MAX_LOG_PROB = -1e-5
+
+
+class Asker:
+    """`tokens_read` counts the tokens that went through the model to be scored, a shared prefix once in a batch."""
+
+    def __init__(self, model: LanguageModel, strategy: DeepSpeedStrategy, batch_size: int, max_len: int) -> None:
+        self.model, self.chat, self.strategy, self.max_len = model, model.chat, strategy, max_len
+        self.measures = Measures(model, strategy, batch_size)
+        self.tokens_read = 0
+        # Each answer, and the limit that it was made with.
+        self._answers: dict[Row, tuple[tuple[int, ...], int]] = {}
+
+    def answers(self, rows: Sequence[Row], tokens: int | None = None) -> list[str]:
+        return list(map(self.chat.decode, self.answer_ids(rows, tokens)))
+
+    def answer_ids(self, rows: Sequence[Row], tokens: int | None = None) -> list[tuple[int, ...]]:
+        """Whole, unless `tokens` cuts them. A prompt that leaves no room gets an empty answer."""
+        limit = tokens or self.max_len
+        new = [row for row in dict.fromkeys(rows) if self._answers.get(row, ((), 0))[1] < limit]
+        self._answers |= dict.fromkeys(new, ((), limit))
+        starts = {row: start for row in new if (start := Example(self.chat.prompt(row))).fits(self.max_len - 1)}
+        for (row, start), made in zip(starts.items(), self.continued(list(starts.values()), limit), strict=True):
+            ids = unlooped(made.ids)[: self.max_len - len(start.prompt.ids)]
+            self._answers[row] = ids, limit if len(made.ids) == limit else self.max_len
+        return [self._answers[row][0][:limit] for row in rows]
+
+    def answered(self, rows: Sequence[Row], tokens: int | None = None) -> list[Example]:
+        return list(map(Example, map(self.chat.prompt, rows), self.answer_ids(rows, tokens)))
+
+    def continued(self, starts: Sequence[Example], tokens: int) -> list[Completion]:
+        """What follows each one's lead and answer."""
+        decode = partial(generate, self.model, keep_stepping=self.strategy.keep_stepping, ends_loops=True)
+
+        def completed(batch: list[Example]) -> list[Completion]:
+            return decode([one.prompt for one in batch], tokens, leads=[one.lead + one.answer for one in batch])
+
+        return self.measures.map(completed, starts, self._batch_size(starts), "answering")
+
+    def log_probs(self, examples: Sequence[Example]) -> list[torch.Tensor]:
+        """Those of each example's answer tokens."""
+        size = self._batch_size(examples)
+        for at in range(0, len(examples), size):
+            self.tokens_read += self._tokens(examples[at : at + size])
+        return list(map(torch.tensor, self.measures.log_probs(examples, None, size, "scoring answers")))
+
+    def log_odds(self, examples: Sequence[Example]) -> list[torch.Tensor]:
+        """Unlike log-probabilities, these go on rising once a token is nearly certain."""
+        log_probs = (one.clamp(max=MAX_LOG_PROB) for one in self.log_probs(examples))
+        return [one - (-one.expm1()).log() for one in log_probs]
+
+    def _tokens(self, examples: Sequence[Example]) -> int:
+        sequences = [one.prompt.ids + one.lead + one.answer[:-1] for one in examples]
+        shared = shared_length(min(sequences), max(sequences)) if self.model.packs else 0
+        return shared + sum(len(ids) - shared for ids in sequences)
+
+    def _batch_size(self, examples: Sequence[Example]) -> int:
+        size, mean = self.measures.batch_size, self._tokens(examples) // len(examples) if examples else 0
+        return max(1, min(size, size * TOKENS_PER_ROW // max(1, mean)))
