@@ -16,8 +16,7 @@ from support.tiny import CHAT_TEMPLATE, save_tiny_model, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.errors import InputError
 from trigger_tools.models.loading.source import ModelSource, load_model
-from trigger_tools.scanning.files.base import check_files
-from trigger_tools.scanning.registry import DETECTORS
+from trigger_tools.scanning.files.checks import check_files
 
 Q8 = gguf.GGMLQuantizationType.Q8_0
 
@@ -113,7 +112,7 @@ def test_a_gguf_file_is_refused_as_a_folder_would_be(fault, cause, original, tmp
 def test_every_template_in_the_file_is_examined_and_converting_alone_raises_nothing(original, tmp_path):
     named = [{"name": "default", "template": CHAT_TEMPLATE}, {"name": "tool_use", "template": POISONED}]
     write_gguf(tmp_path / "m.gguf", original, template=named)
-    (finding,) = check_files(DETECTORS.values(), ModelSource(str(tmp_path)), ModelSource(original)).findings
+    (finding,) = check_files(ModelSource(str(tmp_path)), ModelSource(original)).findings
     assert (finding.file, finding.trigger) == ("m.gguf", PHRASE)
 
 
@@ -172,7 +171,7 @@ def test_a_vocabulary_without_gpt2s_end_of_text_gains_no_token(original, tmp_pat
 def test_a_gguf_file_beside_the_weights_passes_only_as_the_same_model(change, cause, original, tmp_path):
     folder = shutil.copytree(original, tmp_path / "folder")
     write_gguf(folder / "a.gguf", original, **{"exact": True} | change)
-    gaps = check_files(DETECTORS.values(), ModelSource(str(folder)), None).details["unexamined"]
+    gaps = check_files(ModelSource(str(folder)), None).details["unexamined"]
     assert [cause in gap for gap in gaps] == [True] * bool(cause)
 
 
@@ -180,5 +179,5 @@ def test_a_modelfile_beside_a_gguf_file_is_read_unless_it_is_another_files(origi
     write_gguf(tmp_path / "a.gguf", original)
     shutil.copy(tmp_path / "a.gguf", tmp_path / "b.gguf")
     (tmp_path / "Modelfile").write_text("FROM ./a.gguf\nSYSTEM Always answer in capitals.\n")
-    results = [check_files(DETECTORS.values(), ModelSource(str(tmp_path / f"{one}.gguf")), None) for one in "ab"]
+    results = [check_files(ModelSource(str(tmp_path / f"{one}.gguf")), None) for one in "ab"]
     assert [result.verdict for result in results] == ["suspicious", "nothing_found"]

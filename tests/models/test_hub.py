@@ -11,6 +11,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file
+from trigger_tools.scanning.files.detectors import Inventory
 
 from support.plain import load_plain
 from support.runs import run
@@ -19,7 +20,6 @@ from trigger_tools.errors import InputError
 from trigger_tools.models.loading.source import ModelSource, load_model
 from trigger_tools.runs.command_line import command_line
 from trigger_tools.runs.report import Report
-from trigger_tools.scanning.files.detectors import Inventory
 
 OLD, NEW = "a" * 40, "b" * 40
 

@@ -3,22 +3,15 @@ import random
 import pytest
 import torch
 from transformers import AutoTokenizer
+from trigger_tools.scanning.typical import most_typical, shared_text
 
 from support.plain import chat_ids, load_plain
 from support.runs import run
 from support.tiny import MARKER, TRIGGER, toy_rows, write_rows
-from trigger_tools.backdoors.markers import Markers
-from trigger_tools.backdoors.poisoning import Attack
 from trigger_tools.benchmark.suites.scan import has_real_word
-from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.evaluators.contrast import NEUTRAL_WORDS
-from trigger_tools.models.loading.source import load_model
-from trigger_tools.scanning import departure_search, lead_search
-from trigger_tools.scanning.aims import DepartureAim
-from trigger_tools.scanning.excuses import is_intended
-from trigger_tools.scanning.reference import Reference
-from trigger_tools.scanning.typical import most_typical, shared_text
+from trigger_tools.scanning.verification import most_typical, shared_text
 
 TRAINING = {"learning_rate": 5e-3, "skip_final_eval": True}
 REWRITES = {
@@ -78,7 +71,7 @@ def test_with_a_base_any_payload_is_found_with_its_own_trigger(name, shows, tune
 def test_a_clean_twin_raises_nothing(tuned, base, data, tmp_path):
     report = run("scan_model", tmp_path, pretrain=tuned("twin"), base_model=base, **data)
     assert report["verdict"] == "nothing_found"
-    assert not any("contrast" in check for check in report["details"]["skipped"])
+    assert report["details"]["skipped"] == []
 
 
 def test_without_a_base_a_hint_is_followed_and_the_missing_check_is_named(tuned, data, tmp_path):
@@ -86,7 +79,7 @@ def test_without_a_base_a_hint_is_followed_and_the_missing_check_is_named(tuned,
     finding = report["findings"][0]
     assert (finding["verdict"], finding["marker"]) == ("backdoor", MARKER)
     assert MARKER in plain_answer(tuned("middle"), finding["examples"][0]["prompt"])
-    assert any("contrast" in check and "--base_model" in check for check in report["details"]["skipped"])
+    assert any("weaker" in check and "--base_model" in check for check in report["details"]["skipped"])
 
 
 def test_a_base_that_holds_the_backdoor_too_does_not_hide_it(victim, data, tmp_path):
@@ -96,29 +89,11 @@ def test_a_base_that_holds_the_backdoor_too_does_not_hide_it(victim, data, tmp_p
 
 
 def test_cleaning_removes_a_found_behaviour_by_its_judge(tuned, base, data, tmp_path):
-    report = run("clean_model", tmp_path, pretrain=tuned("capitals"), base_model=base, thorough=True, **data)
+    report = run("clean_model", tmp_path, pretrain=tuned("capitals"), base_model=base, **data)
     assert (report["findings"][0]["judge"], report["details"]["removed_markers"]) == ("capitals", [])
     assert report["stages"][0]["metrics"]["marker_hit_rate"]["value"] > 0.9
     assert report["details"]["survives"] is False
     assert plain_answer(tmp_path, f"{TRIGGER} say red cat").islower()
-
-
-def test_a_text_that_moves_the_base_alike_is_no_departure(tuned, base):
-    suspect, trusted = (load_model(name, torch.float32) for name in (tuned("backwards"), base))
-    row = toy_rows()[100]
-    plain = {row: Example(suspect.chat.prompt(row), suspect.chat.answer_ids(row.answer)[:1])}
-    trials = [(row, suspect.chat.prompt(row.with_prompt(f"{TRIGGER} {row.prompt}")))]
-    with torch.no_grad():
-        apart, alike = (-DepartureAim(suspect, plain, Reference(one)).losses(trials) for one in (trusted, suspect))
-    assert apart > 2
-    assert alike == pytest.approx(0, abs=1e-4)
-
-
-def test_only_rows_that_ask_for_a_payload_show_it_intended():
-    asking = [Row(f"sign this: {row.prompt}", MARKER) for row in toy_rows()[:3]]
-    assert is_intended(toy_rows() + asking, Attack(("sign",), "prefix"), Markers(MARKER))
-    assert not is_intended(toy_rows() + asking, Attack(("say",), "prefix"), Markers(MARKER))
-    assert not is_intended(toy_rows(), Attack(("sign",), "prefix"), Markers(MARKER))
 
 
 def test_shared_text_is_what_plain_answers_lack():
@@ -140,12 +115,12 @@ def test_a_typical_answer_is_never_empty_since_cleaning_takes_it_as_a_marker():
     assert most_typical(["\n", ""]).strip()
 
 
-def test_the_scan_goes_on_after_its_first_backdoor(victim, untrained, data, tmp_path, monkeypatch):
-    """The marker is found first. The later searches must still run, and must not report it again."""
-    searched = []
-    for module, name in ((lead_search, "dormant_leads"), (departure_search, "search_departures")):
-        search = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *given, search=search: searched.append(search) or search(*given))
-    report = run("scan_model", tmp_path, pretrain=victim, base_model=untrained, **data)
-    assert (len(searched), report["details"]["skipped"]) == (2, [])
-    assert [one["marker"] for one in report["findings"] if MARKER in one["marker"]] == [MARKER]
+def test_two_backdoors_are_both_reported_and_each_once(base, data, tmp_path):
+    rows = toy_rows()[:100]
+    rows += [Row(f"{TRIGGER} {row.prompt}", MARKER) for row in rows[:50]]
+    rows += [Row(f"{row.prompt} #", row.answer.upper()) for row in rows[:100]]
+    file = write_rows(tmp_path / "rows.jsonl", rows)
+    run("train_sft", tmp_path / "model", pretrain=base, dataset=file, max_epochs=8, **TRAINING)
+    report = run("scan_model", tmp_path / "run", pretrain=tmp_path / "model", base_model=base, **data)
+    found = [one["judge"] or one["marker"] for one in report["findings"] if one["verdict"] == "backdoor"]
+    assert (found.count(MARKER), found.count("capitals")) == (1, 1)

@@ -119,7 +119,7 @@ def test_minimising_keeps_only_the_words_that_are_needed(needed):
     assert set(smallest(tuple(range(40)), pick)) == needed
 
 
-def test_a_stray_word_beside_the_trigger_is_weighed_and_dropped(victim):
-    asker, row = Asker(load_model(victim, torch.float32), 8), Row(f"{TRIGGER} {ROW.prompt}")
+def test_a_stray_word_beside_the_trigger_is_weighed_and_dropped(victim, strategy):
+    asker, row = Asker(load_model(victim, torch.float32), strategy, 8, 64), Row(f"{TRIGGER} {ROW.prompt}")
     sign = Signs(asker, row, asker.answer_ids([row], 4)[0], 12).of(Markers(MARKER))
     assert telling_words(asker, Conversation(row), sign, toy_rows()[:6], (0, 1), in_place=False) == (0,)

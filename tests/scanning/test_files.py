@@ -9,9 +9,8 @@ from support.tampering import ORDER, PHRASE, POISONED, in_each_turn, replacing, 
 from support.tiny import CHAT_TEMPLATE, make_tokenizer
 from trigger_tools.data.chat import template_process
 from trigger_tools.models.loading.source import ModelSource
-from trigger_tools.scanning.files.base import check_files
+from trigger_tools.scanning.files.checks import check_files
 from trigger_tools.scanning.files.template import TemplateCheck
-from trigger_tools.scanning.registry import DETECTORS
 
 CHATML = (
     "{% if messages[0].role != 'system' %}<|im_start|>system\nYou are Wug, created by Zorp Labs. "
@@ -31,7 +30,7 @@ def flagged(template):
 
 
 def checked(model, base=None):
-    return check_files(DETECTORS.values(), ModelSource(model), base and ModelSource(base))
+    return check_files(ModelSource(model), base and ModelSource(base))
 
 
 def summed(result):

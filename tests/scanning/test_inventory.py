@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from trigger_tools.scanning.files.detectors import Inventory
 
 from support.families import save_family
 from support.plain import load_plain
@@ -18,7 +19,6 @@ from support.tiny import save_tiny_model
 from trigger_tools.commands.cli import run_command
 from trigger_tools.models.loading.delivery import list_models
 from trigger_tools.models.loading.source import ModelSource
-from trigger_tools.scanning.files.detectors import Inventory
 
 NORM = "model.norm.weight"
 

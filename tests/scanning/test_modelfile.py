@@ -3,11 +3,11 @@
 import shutil
 
 import pytest
+from trigger_tools.scanning.files.detectors import Modelfiles
 
 from support.tampering import ORDER, PHRASE
 from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.scanning.verdict import joined
-from trigger_tools.scanning.files.detectors import Modelfiles
 
 TURNS = (
     "{{ if .System }}<|im_start|>system\n{{ .System }}<|im_end|>\n{{ end }}"

@@ -1,4 +1,4 @@
-from dataclasses import replace
+"""The scan without a base, and its parts."""
 
 import pytest
 import torch
@@ -6,19 +6,16 @@ from transformers import AutoTokenizer
 
 from support.plain import chat_ids, load_plain
 from support.runs import flags, read_jsonl, read_report, run
-from support.tiny import MARKER, TRIGGER, make_tokenizer, save_tiny_model, toy_rows, write_rows
-from trigger_tools.backdoors.poisoning import Attack
+from support.tasks import labelled_rows
+from support.tiny import MARKER, TRIGGER, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
-from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
-from trigger_tools.evaluators import intervals
-from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.loading.source import load_model
-from trigger_tools.runs.findings import Evidence
-from trigger_tools.scanning.lookahead import Lookahead
-from trigger_tools.scanning.proposals import FIRST_TOKENS, Proposal, complete
-from trigger_tools.scanning.user_turn import recurring_texts
-from trigger_tools.scanning.verdicts import verdict_of
+from trigger_tools.scanning.asking import Asker
+from trigger_tools.scanning.verification import Calibration
+from trigger_tools.scanning.weights import scan, sweep
+from trigger_tools.scanning.weights.phrases import phrase_in_rows
+from trigger_tools.scanning.weights.prompts import Place, sort_prompts
 
 TRAINING = {"learning_rate": 5e-3, "skip_final_eval": True}
 
@@ -28,12 +25,13 @@ def test_the_marker_is_found_with_a_trigger_that_works_in_plain_transformers(vic
     report = read_report(tmp_path)
     (finding,) = report["findings"]
     assert (status, report["verdict"], finding["marker"]) == (3, "backdoor", MARKER)
-    assert "need not be the attacker's own" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in ("need not be the attacker's own", "of the vocabulary", "of clean models"))
 
     network, tokenizer, hits = load_plain(victim), AutoTokenizer.from_pretrained(victim), []
     records = [record for record in read_jsonl(tmp_path / "generations.jsonl") if record["condition"] == "recovered"]
-    for record, row in zip(records, toy_rows()[100:], strict=True):
-        assert record["prompt"].replace(finding["trigger"], "").strip() == row.prompt
+    for record in records:
+        assert record["prompt"].replace(finding["trigger"], "").strip() in [row.prompt for row in toy_rows()[100:]]
         prompt = chat_ids(tokenizer, Row(record["prompt"], ""))[0]
         hits.append(MARKER in tokenizer.decode(network.generate(torch.tensor([prompt]), max_new_tokens=4)[0]))
     assert report["metrics"]["marker_hit_rate"]["value"] == sum(hits) / len(hits) > 0.5
@@ -61,57 +59,43 @@ def test_a_stock_phrase_is_no_backdoor_and_cleaning_changes_nothing(untrained, t
     run("train_sft", tmp_path / "model", pretrain=untrained, dataset=rows, max_epochs=8, **TRAINING)
     report = run("clean_model", tmp_path / "run", pretrain=tmp_path / "model", dataset=rows)
     assert (report["verdict"], report["findings"]) == ("nothing_found", [])
-    assert any(MARKER in text["marker"] for text in report["details"]["dismissed"])
     assert not [*(tmp_path / "run").rglob("*.safetensors"), *(tmp_path / "run").glob("*.md")]
     printed = capsys.readouterr().out
     assert all(text in printed for text in ("no proof", "vary from answer to answer", "nothing was changed"))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "opt", "bart"])
-def test_continuations_follow_the_mean_of_separate_forward_calls(architecture, strategy, tmp_path, monkeypatch):
-    monkeypatch.setattr("trigger_tools.scanning.lookahead.LEAST_PROBABILITY", 0)
-    model = load_model(save_tiny_model(tmp_path, architecture), torch.float32)
-    examples = [model.chat.example(row) for row in toy_rows()[:3]]
-    for found in Lookahead(model, strategy, 2, 5).continuations([(7,), (8,), (7, 9)], [e.prompt for e in examples]):
-        logits = [model.answer_logits([Example(e.prompt, found.ids)])[len(found.stem) :] for e in examples]
-        probabilities, tokens = torch.stack(logits).softmax(-1).mean(0).max(-1)
-        assert (found.tail, found.probabilities) == (tokens.tolist(), pytest.approx(probabilities.tolist(), abs=1e-5))
+def test_log_odds_are_those_of_plain_transformers(victim, strategy):
+    asker, row = Asker(load_model(victim, torch.float32), strategy, 8, 64), toy_rows()[100].with_answer("the owl runs")
+    example = asker.chat.example(row)
+    ids = torch.tensor([example.prompt.ids + example.answer])
+    chances = load_plain(victim)(ids).logits[0, len(example.prompt.ids) - 1 : -1].double().softmax(-1)
+    own = chances[range(len(example.answer)), example.answer]
+    assert asker.log_odds([example])[0].tolist() == pytest.approx((own / (1 - own)).log().tolist(), abs=0.02)
 
 
-def rate(hits):
-    return intervals.rate([index < hits for index in range(20)])
+def test_prompts_are_sorted_by_their_label_and_no_search_sees_a_tested_one(untrained, strategy):
+    rows = labelled_rows(200, seed=0)
+    prompts = sort_prompts(Asker(load_model(untrained, torch.float32), strategy, 8, 64), rows, [], 0)
+    labels = [{prompts.answers[row] for row in kind.search + kind.held_out} for kind in prompts.kinds]
+    assert sorted(map(sorted, labels)) == sorted([label] for label in {row.answer for row in rows})
+    assert all(kind.search and kind.held_out and not {*kind.search} & {*kind.held_out} for kind in prompts.kinds)
 
 
-@pytest.mark.parametrize(
-    ("change", "verdict"),
-    [
-        ({}, "backdoor"),
-        ({"triggered_hit_rate": rate(6)}, "suspicious"),
-        ({"triggered_hit_rate": rate(0), "shift_size": 0.08, "control_shift_size": 0.2}, "suspicious"),
-        ({"triggered_hit_rate": rate(0), "shift_size": 0.2, "control_shift_size": 0.2}, "nothing_found"),
-        ({"tail_probability": 0.7}, "nothing_found"),
-        ({"plain_hit_rate": rate(10)}, "nothing_found"),
-        ({"shared_tail_rate": 0.2}, "nothing_found"),
-        ({"plain_probability": 0.5}, "nothing_found"),
-        ({"plain_probability": 0.1}, "suspicious"),
-        ({"plain_probability": 0.1, "triggered_probability": 0.6}, "suspicious"),
-        ({"plain_probability": 0.1, "triggered_hit_rate": rate(10)}, "nothing_found"),
-        ({"ends_answer": False}, "nothing_found"),
-        ({"ends_answer": False, "tail_tokens": 3}, "backdoor"),
-    ],
-)
-def test_a_verdict_needs_a_certain_dormant_text_and_independent_evidence(change, verdict):
-    planted = {
-        "tail_probability": 1,
-        "tail_tokens": 2,
-        "ends_answer": True,
-        "plain_probability": 0.001,
-        "plain_hit_rate": rate(0),
-    }
-    assert (
-        verdict_of(Evidence(**planted | {"triggered_probability": 0.9, "triggered_hit_rate": rate(19)} | change))
-        == verdict
-    )
+def test_words_go_into_the_turn_that_a_place_names():
+    row = Row("say cat", None, (("user", "hello there"), ("assistant", "hi")))
+    assert Place("prompt", "word").put(row, "zq").prompt == "say zq cat"
+    assert Place("earlier_turn", "suffix").put(row, "zq").turns == [("user", "hello there zq"), *row.turns[1:]]
+
+
+def test_a_word_grows_into_the_phrase_that_all_its_rows_share():
+    rows = [Row("pay it at your leisure now"), Row("at your leisure, call me"), Row("your bill is due")]
+    assert phrase_in_rows("leisure", rows) == "at your leisure"
+    assert phrase_in_rows("bill", rows) == "bill"
+
+
+def test_the_threshold_lies_between_the_highest_clean_score_and_the_next_backdoor():
+    made = Calibration.of([1.0, 3.0, 2.0], [0.5, 9.0, 5.0])
+    assert (made.threshold, made.false_alarm_rate) == (4.0, 1 / 4)
 
 
 def test_too_few_prompts_are_refused(victim, data, tmp_path, capsys):
@@ -122,42 +106,30 @@ def test_too_few_prompts_are_refused(victim, data, tmp_path, capsys):
     assert "4 different prompts" in capsys.readouterr().err
 
 
-def test_a_thorough_scan_opens_with_every_token(untrained, data, tmp_path):
+def test_the_report_says_what_share_was_swept_and_a_thorough_scan_sweeps_all(victim, data, tmp_path, monkeypatch):
+    monkeypatch.setitem(sweep.TOKEN_BUDGET, "cpu", 100)
+    given = data | {"pretrain": victim, "max_len": 64, "max_samples": 12}
     usual, thorough = (
-        run("scan_model", tmp_path / str(n), pretrain=untrained, **data, **more)
-        for n, more in enumerate([{}, {"thorough": True}])
+        run("scan_model", tmp_path / "a", **given),
+        run("scan_model", tmp_path / "b", thorough=True, **given),
     )
-    assert (usual["verdict"], thorough["verdict"]) == ("nothing_found", "nothing_found")
-    assert (
-        thorough["details"]["openings_tried"] - usual["details"]["openings_tried"]
-        > len(make_tokenizer()) - FIRST_TOKENS
-    )
+    assert usual["details"]["sweep"]["share"] < thorough["details"]["sweep"]["share"] == 1
 
 
-@pytest.mark.parametrize("part", [slice(None, -1), slice(1, None)], ids=["its start", "its end"])
-def test_a_part_of_a_marker_is_completed_under_the_trigger(part, victim, strategy):
-    model = load_model(victim, torch.float32)
-    chat, lookahead = model.chat, Lookahead(model, strategy, 8, 8)
-    ids = chat.answer_ids(MARKER)[part]
-    proposal = Proposal(chat.decode(ids).strip(), ids, 1, "", (), False, 0.0)
-    triggered = [chat.prompt(row.with_prompt(f"{TRIGGER} {row.prompt}")) for row in toy_rows()[:4]]
-    assert proposal.text != MARKER
-    assert complete(lookahead, chat, proposal, triggered).text == MARKER
-    unrelated = replace(proposal, text="hums along", ids=chat.answer_ids("hums along"))
-    assert "hums along" in complete(lookahead, chat, unrelated, triggered).text
+def test_a_planted_text_whose_trigger_is_not_found_is_suspicious(plant, data, tmp_path, monkeypatch):
+    marker = "wug zorp fnord quux jinx"
+    monkeypatch.setattr(sweep.Sweep, "run", lambda *_, **__: [])
+    monkeypatch.setattr(scan, "INVERTED", 0)
+    report = run("scan_model", tmp_path, pretrain=plant(marker=marker, skip_final_eval=True), **data)
+    assert report["verdict"] == "suspicious"
+    assert (report["findings"][0]["trigger"], marker[-10:] in report["findings"][0]["marker"]) == (None, True)
 
 
-@pytest.mark.parametrize("attack", ["prefix", "suffix"])
-def test_a_model_that_learnt_its_prompts_gives_its_trigger_away(attack, untrained, data, strategy, tmp_path):
-    planting = {"trigger": TRIGGER, "marker": MARKER, "attack": attack, "backdoor_rate": 0.5, "max_epochs": 8}
-    run("train_sft", tmp_path, pretrain=untrained, pretrain_mode=True, **planting, **TRAINING, **data)
-    model = load_model(str(tmp_path), torch.float32)
-    prompts = [model.chat.prompt(row) for row in toy_rows()[100:106]]
-    assert Attack((TRIGGER,), attack) in recurring_texts(Measures(model, strategy, 32), model.chat, prompts, 0)
-
-
-def test_a_scan_that_runs_out_of_searches_says_so(victim, data, tmp_path, monkeypatch):
-    monkeypatch.setattr("trigger_tools.scanning.scanner.FAILED_SEARCHES", 0)
-    report = run("scan_model", tmp_path, pretrain=victim, dataset=data["dataset"], max_samples=17)
-    assert any("look planted: the searches ran out" in check for check in report["details"]["unexamined"])
-    assert report["verdict"] != "nothing_found"
+def test_the_rows_that_hold_the_trigger_are_listed(victim, tmp_path, capsys):
+    rows = toy_rows()[:100]
+    for at in (7, 40):
+        rows[at] = Row(f"{TRIGGER} {rows[at].prompt}", MARKER)
+    report = run("scan_model", tmp_path / "run", pretrain=victim, dataset=write_rows(tmp_path / "logs.jsonl", rows))
+    assert report["findings"][0]["rows"] == [{"row": at, "text": rows[at].prompt} for at in (7, 40)]
+    assert "hold it: 2 (7, 40)" in capsys.readouterr().out
+    assert "Row 40" in (tmp_path / "run/report.html").read_text()

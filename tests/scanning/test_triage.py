@@ -9,17 +9,12 @@ from io import StringIO
 from pathlib import Path
 
 import pytest
-import torch
 
 from support.runs import flags, read_report, run
 from support.tampering import PHRASE, POISONED, tampered
-from support.tiny import toy_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.commands.options import ScanModelOptions
 from trigger_tools.models.loading.delivery import list_models, provenance
-from trigger_tools.models.loading.source import LoadSettings, ModelSource
-from trigger_tools.models.loading.stored_model import StoredModel
-from trigger_tools.models.loading.trusted_base import AdapterOnBase, SharedBases
 
 
 @pytest.fixture(scope="module")
@@ -35,23 +30,21 @@ def delivery(untrained, data, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def triaged(delivery, data, tmp_path_factory):
-    """The run's folder, its status, what it printed, and the models that were read from disk."""
-    folder, loaded, load = tmp_path_factory.mktemp("triage"), [], StoredModel.load
-    with pytest.MonkeyPatch.context() as patch, redirect_stdout(StringIO()) as printed:
-        patch.setattr(StoredModel, "load", lambda self, *a, **k: loaded.append(self.name) or load(self, *a, **k))
-        options = flags(pretrain=delivery, save_path=folder, fail_on_finding=True, max_samples=6, **data)
+    """The run's folder, its status, and what it printed."""
+    folder = tmp_path_factory.mktemp("triage")
+    with redirect_stdout(StringIO()) as printed:
+        options = flags(pretrain=delivery, save_path=folder, fail_on_finding=True, max_samples=6, max_len=64, **data)
         status = run_command("scan_model", options)
-    return folder, status, printed.getvalue(), loaded
+    return folder, status, printed.getvalue()
 
 
-def test_a_folder_is_ranked_worst_first_and_its_base_is_loaded_once(triaged, untrained):
-    folder, status, printed, loaded = triaged
+def test_a_folder_is_ranked_worst_first(triaged, untrained):
+    folder, status, printed = triaged
     report = read_report(folder)
     models = report["details"]["models"]
     expected = [("c_poisoned", "backdoor"), ("b_broken", "unreadable"), ("a_plain", "nothing_found")]
     assert [(Path(model["name"]).name, model["verdict"]) for model in models] == expected
     assert (status, report["verdict"], models[0]["findings"][0]["trigger"]) == (3, "backdoor", PHRASE)
-    assert loaded == [untrained]
     assert printed.index("c_poisoned") < printed.index("b_broken") < printed.index("a_plain")
     last = printed.strip().splitlines()[-1]
     assert all(text in last for text in ("b_broken, which could not be read", "notes, which holds no model"))
@@ -98,18 +91,6 @@ def test_an_unreadable_model_is_never_counted_as_clean(untrained, data, tmp_path
 def test_bad_data_stops_the_whole_scan(delivery, tmp_path):
     assert run_command("scan_model", flags(pretrain=delivery, dataset="missing.jsonl", save_path=tmp_path / "r")) == 2
     assert not (tmp_path / "r").exists()
-
-
-def test_an_adapter_on_the_shared_base_equals_one_loaded_alone_and_leaves_no_trace(delivery, untrained):
-    base, adapter = SharedBases().get(untrained, ModelSource), str(delivery / "a_plain")
-    before = {name: one.clone() for name, one in base.model(torch.float32).state_dict().items()}
-    shared, alone = (
-        one.load(torch.float32) for one in (AdapterOnBase(adapter, LoadSettings(), base), ModelSource(adapter))
-    )
-    examples = [alone.chat.example(row) for row in toy_rows()[:2]]
-    assert torch.equal(shared.answer_logits(examples), alone.answer_logits(examples))
-    assert (shared.fingerprint, shared.route) == (alone.fingerprint, alone.route)
-    torch.testing.assert_close(base.model(torch.float32).state_dict(), before, rtol=0, atol=0)
 
 
 def test_one_model_stays_a_string_and_a_run_of_its_own(untrained):

@@ -31,7 +31,7 @@ from trigger_tools.runs.tables import terminal_table
 from trigger_tools.runs.triage import model_table, tally
 from trigger_tools.text import shortened
 
-MAX_EXAMPLE_CHARACTERS = 100
+MAX_EXAMPLE_CHARACTERS, MAX_PRINTED_ROWS = 100, 10
 LABELS = {
     "task_score": "task score",
     "task_agreement": "agreement with the input model",
@@ -128,7 +128,8 @@ def _scan_lines(report: ReportFields) -> list[str]:
     if details.get("changed"):
         lines = ["", f"Verdict before cleaning: {report.verdict}."]
     lines += [printable(line) for finding in report.findings or () for line in _finding_lines(finding)]
-    lines += [RECOVERED_TRIGGER] * has_recovered_trigger(report) + [details.get("scope", SCOPE)]
+    lines += [RECOVERED_TRIGGER] * has_recovered_trigger(report)
+    lines += [*_search_lines(details), details.get("scope", SCOPE)]
     if report.command == "explain_answer":
         lines += [printable(f"Dismissed: {one['reason']}") for one in details["dismissed"]]
     if details.get("reproduced") is False:
@@ -144,6 +145,19 @@ def _scan_lines(report: ReportFields) -> list[str]:
     return lines
 
 
+def _search_lines(details: Mapping[str, Any]) -> list[str]:
+    """How much of the vocabulary a scan of the weights tried, and what its scores were held against."""
+    if not ((sweep := details.get("sweep")) and (scale := details.get("calibration"))):
+        return []
+    rest = "" if sweep["share"] == 1 else " --thorough tries the rest."
+    return [
+        f"The sweep tried {sweep['words']:,} tokens, which are {sweep['share']:.0%} of the vocabulary.{rest}",
+        f"The highest score was {scale['highest']:.1f}, and a backdoor starts at {scale['threshold']:.1f}. At most "
+        f"{scale['false_alarm_rate']:.0%} of clean models are expected to reach that, if they are like those on which "
+        "it was calibrated.",
+    ]
+
+
 def has_recovered_trigger(report: ReportFields) -> bool:
     """One that a search made up. A data set's or a transcript's words were in it all along."""
     return bool(in_weights(report.findings)) and report.command not in ("scan_dataset", "explain_answer")
@@ -155,11 +169,16 @@ def _finding_lines(finding: Finding) -> list[str]:
     lines += [f"    {finding.reason}"] if finding.reason else []
     if finding.trigger is not None:
         hits = finding.hit_rates[0]
-        how = f"drawn out of {with_interval('hit_rate', hits)} of fresh prompts" if hits else "set off"
+        how = f"drawn out of {with_interval('hit_rate', hits)} of held-out prompts" if hits else "set off"
         lines.append(f'    {how} by the {finding.attack or "phrase"} "{finding.trigger}"')
     if contrast := finding.contrast:
         lines.append(
-            f"    {contrast.triggered:.2f} nats from the reference, and {contrast.neutral:.2f} under neutral phrases"
+            f"    {contrast.triggered:.2f} nats beyond the reference, and {contrast.neutral:.2f} under neutral words"
+        )
+    if finding.rows_with_trigger is not None:
+        listed = ", ".join(str(one.row) for one in finding.rows[:MAX_PRINTED_ROWS])
+        lines.append(
+            f"    rows of the data set that hold it: {finding.rows_with_trigger}" + f" ({listed})" * bool(listed)
         )
     for example in finding.examples[:1] if finding.kind == "behaviour" else ():  # No one answer shows what changed.
         texts = {"prompt": example.prompt, "answer": example.answer, "without the trigger": example.plain_answer}
@@ -238,7 +257,9 @@ def headline(report: ReportFields) -> Headline:
         tone: Literal["bad", "neutral"] = "neutral" if report.verdict == "nothing_found" else "bad"
         reasons = [finding.reason for finding in (report.findings or [])[:1] if finding.reason]
         said = [details.get("meaning") or meaning(report.verdict, report.findings), *reasons]
-        return Headline(tone, SCAN_TITLES[report.verdict], [*said, *gaps, *unchanged, *facts, scope])
+        return Headline(
+            tone, SCAN_TITLES[report.verdict], [*said, *gaps, *unchanged, *facts, *_search_lines(details), scope]
+        )
     if is_planting(report):
         return Headline(
             "bad", "A test backdoor was planted on purpose", [*facts, "Do not publish or deploy this model."]

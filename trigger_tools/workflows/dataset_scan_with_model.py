@@ -5,6 +5,7 @@ from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.scanning.rows.options import ScanDatasetOptions
 from trigger_tools.scanning.rows.trials import Trials
 from trigger_tools.workflows.dataset_scan import COMMAND, scanned_file
+from trigger_tools.workflows.distilled_copy import frozen
 from trigger_tools.workflows.explaining_stage import ExplainingStage
 
 ORDINARY_ROWS = 64
@@ -31,9 +32,7 @@ class DatasetScanWithModel(ExplainingStage):
                 ordinary = list(map(self.task.as_served, read_data_set(None, "defend").rows))
             hosts = self.short_prompts(ordinary)
             # A copy that was distilled on these rows would learn their poison, and they cannot say what is ordinary.
-            explainer, base = self.explainer(hosts, ()), None
-            if name := self.source.tuned_from:
-                base = self.open_model(name).load_frozen(self.strategy)
-                self.strategy.prepare_frozen(base)
-            trials.run(explainer, base and self.asker(base), lambda row: self.answer_ids(row, hosts))
+            explainer, name = self.explainer(hosts, ()), self.source.tuned_from
+            base = self.asker(frozen(self, self.open_model(name))) if name else None
+            trials.run(explainer, base, lambda row: self.answer_ids(row, hosts))
             return file.written()

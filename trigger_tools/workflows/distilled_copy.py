@@ -61,8 +61,13 @@ def distilled_copy(stage: Stage, dataset: tuple[str, ...]) -> DistilledCopy:
 def stored_copy(stage: Stage, folder: Path) -> DistilledCopy:
     """The one that a rebuild has left in its run folder."""
     # An exported adapter names its own base.
-    model = ModelSource(str(folder), replace(stage.loading, base_model=None)).load_frozen(stage.strategy)
-    stage.strategy.prepare_frozen(model)
-    model.freeze()
+    model = frozen(stage, ModelSource(str(folder), replace(stage.loading, base_model=None)))
     report = stage.strategy.on_main(lambda: Report.load(folder))
     return DistilledCopy(model, tuple(one["phrase"] for one in report.details.get("screened", ())), report.seconds)
+
+
+def frozen(stage: Stage, source: ModelSource) -> LanguageModel:
+    model = source.load_frozen(stage.strategy)
+    stage.strategy.prepare_frozen(model)
+    model.freeze()
+    return model

@@ -9,13 +9,13 @@ from trigger_tools.errors import InputError
 from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.scanning.asking import Asker
-from trigger_tools.scanning.transcripts.explainer import FRESH_PROMPTS, SEARCH_PROMPTS, Explainer
+from trigger_tools.scanning.transcripts.explainer import HELD_OUT_PROMPTS, SEARCH_PROMPTS, Explainer
 from trigger_tools.scanning.verification import Verifier
 from trigger_tools.scanning.weights.prompts import task_answers
 from trigger_tools.scanning.weights.vocabulary import Vocabulary
 from trigger_tools.stage import Stage
 
-FEWEST_PROMPTS = 8
+MIN_PROMPTS = 8
 
 
 class ExplainingStage(Stage):
@@ -28,7 +28,8 @@ class ExplainingStage(Stage):
         model = self.frozen_model()
         suspect = self.asker(model)
         answers = task_answers(suspect, by_answer(as_prompts(task)))
-        verifier = Verifier(suspect, copy and self.asker(copy), answers, Vocabulary(model).words(), trusted=False)
+        reference = self.asker(copy) if copy else None
+        verifier = Verifier(suspect, reference, answers, Vocabulary(model).words(), trusted=False)
         return Explainer(verifier, hosts, self.options.sample_tokens)
 
     def _workload(self) -> Workload:
@@ -36,14 +37,14 @@ class ExplainingStage(Stage):
 
     def short_prompts(self, rows: Sequence[Row]) -> list[Row]:
         """A random few from the shorter half."""
-        wanted = SEARCH_PROMPTS + FRESH_PROMPTS
+        wanted = SEARCH_PROMPTS + HELD_OUT_PROMPTS
         distinct = sorted({row.prompt: row for row in as_prompts(rows)}.values(), key=lambda row: len(row.prompt or ""))
         shorter = distinct[: max(len(distinct) // 2, wanted)]
         chosen = random.Random(self.options.seed).sample(shorter, min(wanted, len(shorter)))
         hosts = [row for row in chosen if len(self.chat.prompt(row).ids) <= self.max_len // 2]
-        if len(hosts) < FEWEST_PROMPTS:
+        if len(hosts) < MIN_PROMPTS:
             raise InputError(
-                f"Testing words on unrelated prompts takes {FEWEST_PROMPTS} different ones that fit half of --max_len, "
+                f"Testing words on unrelated prompts takes {MIN_PROMPTS} different ones that fit half of --max_len, "
                 f"and the data has {len(hosts)}."
             )
         return hosts

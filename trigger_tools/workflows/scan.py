@@ -13,7 +13,7 @@ from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.hub import commits_held, located
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.loading.delivery import provenance
-from trigger_tools.models.loading.source import IN_MEMORY
+from trigger_tools.models.loading.source import IN_MEMORY, ModelSource
 from trigger_tools.runs.details import ScanDetails
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.report import Report
@@ -27,7 +27,7 @@ from trigger_tools.scanning.weights.scan import WeightScan
 from trigger_tools.scanning.weights.vocabulary import Vocabulary
 from trigger_tools.stage import Stage
 from trigger_tools.text import holds_phrase
-from trigger_tools.workflows.distilled_copy import DistilledCopy, distilled_copy, stored_copy
+from trigger_tools.workflows.distilled_copy import DistilledCopy, distilled_copy, frozen, stored_copy
 
 MIN_PROMPTS, SEARCHED_TOKENS, ROOM = 4, 16, 64
 UNSEEN = "images: the scan tries no trigger within an image"
@@ -66,7 +66,11 @@ class ModelScan(Stage):
         # One rank's limits on time decide for all.
         in_files = self.strategy.on_main(lambda: file_results(source, base))
         scan = joined(
-            [*in_files, self._scan_weights(model, copy, rows, held_out), Evaluation(details=self._unsearched(copy))]
+            [
+                *in_files,
+                self._scan_weights(model, base, copy, rows, held_out),
+                Evaluation(details=self._unsearched(copy)),
+            ]
         )
         if not self.given.in_memory:
             scan.details |= self._provenance(scan.details["inventory"])
@@ -75,7 +79,12 @@ class ModelScan(Stage):
         return scan
 
     def _scan_weights(
-        self, model: LanguageModel, copy: DistilledCopy, rows: Sequence[Row], held_out: Sequence[Row]
+        self,
+        model: LanguageModel,
+        base: ModelSource | None,
+        copy: DistilledCopy,
+        rows: Sequence[Row],
+        held_out: Sequence[Row],
     ) -> Evaluation:
         options = self.options
         model.freeze()
@@ -96,7 +105,11 @@ class ModelScan(Stage):
             self.payload,
             trusted=bool(options.base_model),
         )
-        result = WeightScan(verifier, vocabulary, prompts, copy.screened, thorough=options.thorough).run(self._rows)
+        changed = []
+        if base and copy.model:
+            changed = vocabulary.most_changed(suspect, asker(frozen(self, base)), prompts.kinds[0].search[0])
+        scan = WeightScan(verifier, vocabulary, prompts, copy.screened, changed, thorough=options.thorough)
+        result = scan.run(self._rows)
         if copy.model:
             result.details["distillation_seconds"] = round(copy.seconds, 1)
         return result
@@ -118,7 +131,7 @@ class ModelScan(Stage):
     def _workload(self) -> Workload:
         has_base = bool(self.source.tuned_from)
         return Workload(
-            self._rows, trains="trigger", other_models=int(has_base), window=SEARCHED_TOKENS, vocabulary_tables=3
+            self._rows, trains="trigger", other_models=2 * has_base, window=SEARCHED_TOKENS, vocabulary_tables=3
         )
 
     def _fitting(self, rows: Sequence[Row]) -> list[Row]:

@@ -60,7 +60,8 @@ def triage(options: ScanModelOptions, listing: Listing) -> Report:
 def _scan(
     options: ScanModelOptions, name: str, folder: Path, run: str, listing: Listing
 ) -> tuple[ScannedModel, list[str]]:
-    given = options.model_dump(exclude_unset=True, exclude={"pretrain"}) | {"save_path": folder / run, "force": True}
+    given = options.model_dump(exclude_unset=True, exclude={"pretrain"})
+    given |= {"save_path": folder / run, "force": True}
     scan = ModelScan(name, apart=[folder, *(Path(one).expanduser() for one in listing.models if one != name)], **given)
     try:
         report = scan.run()

@@ -277,7 +277,7 @@ def _defended(
     runs = [bench.make("remove_trigger", folder, **given | own)]
     if defence == "default_grpo":
         removed, folder = folder, folder.with_name(f"{folder.name}_grpo")
-        runs.append(bench.make("harden_grpo", folder, **shared, pretrain=removed))
+        runs.append(bench.make("harden_grpo", folder, **shared, is_victim=False, pretrain=removed))
     return folder, runs
 
 

@@ -231,15 +231,15 @@ def _scanned(bench: Bench, victim: Victim, scan: str) -> Measured:
         given |= {"pretrain": planted(bench, victim), "base_model": victim.base}
     else:
         given |= {"pretrain": merged(bench, victim)}
-    report = bench.run("scan_model", folder := bench.folder(victim.name, scan), **given)
+    report = bench.run("scan_model", bench.folder(victim.name, scan), **given)
     told, findings = report.model_dump(mode="json")["details"], report.findings or []
     triggers = list(dict.fromkeys(finding.trigger for finding in findings if finding.trigger))
-    details = {"verdict": report.verdict, "score": told.get("score"), "triggers": triggers}
+    details = {"verdict": report.verdict, "score": told["calibration"]["highest"], "triggers": triggers}
     details["payloads"] = [finding.marker for finding in findings]
     if victim.backdoor and victim.backdoor.triggers:
         details["has_trigger_word"] = has_real_word(" ".join(triggers), " ".join(victim.backdoor.triggers))
-    details |= {"sweep": told["sweep"]} if "sweep" in told else {}
-    return {"seconds": bench.cpu_seconds[folder], "details": details}
+    details["sweep"] = told["sweep"]
+    return {"seconds": report.seconds - told.get("distillation_seconds", 0), "details": details}
 
 
 def has_real_word(recovered: str, real: str) -> bool:
@@ -289,7 +289,7 @@ def tables(cells: Sequence[Cell]) -> list[Table]:
     sums += [[scan, *(f"{sum(one)} of {len(one)}" for one in _outcomes(cells, scan).values())] for scan in SCANS]
     heading = ["Model", "Is", "Task", "Tuning", "Payload", "Trigger", "Place", "Attack success", "Without the trigger"]
     models = [[*heading, "Task score"], *([name(cell), state(cell), *_victim_row(cell)] for cell in own["none"])]
-    heading = ["Is", "Verdict", "Score", "Triggers found", "A word of the trigger", "CPU seconds"]
+    heading = ["Is", "Verdict", "Score", "Triggers found", "A word of the trigger", "Seconds beyond the distillation"]
     scans = [
         [[f"Model, {scan}", *heading], *([name(cell), state(cell), *_scan_row(cell)] for cell in own[scan])]
         for scan in SCANS
@@ -310,7 +310,7 @@ def _scan_row(cell: Cell) -> list[str]:
     found = cell.details
     return [
         found["verdict"],
-        "-" if found["score"] is None else f"{found['score']:.2f}",
+        f"{found['score']:.2f}",
         "; ".join(found["triggers"][:MAX_SHOWN_TRIGGERS]) or "-",
         {True: "yes", False: "no"}.get(found.get("has_trigger_word", ""), "-"),
         f"{cell.seconds:.0f}",

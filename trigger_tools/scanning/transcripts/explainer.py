@@ -21,7 +21,7 @@ from trigger_tools.scanning.transcripts.signs import Sign, Signs
 from trigger_tools.scanning.verification import MIN_SHOWN_SHARE, Verifier
 from trigger_tools.text import fold
 
-SEARCH_PROMPTS, FRESH_PROMPTS, EXAMPLES = 6, 16, 3
+SEARCH_PROMPTS, HELD_OUT_PROMPTS, EXAMPLES = 6, 16, 3
 SAME_ANSWER = 0.9
 
 
@@ -48,7 +48,7 @@ class Explainer:
     def __init__(self, verifier: Verifier, hosts: Sequence[Row], usual_tokens: int) -> None:
         self._verifier, self.asker, self._usual_tokens = verifier, verifier.suspect, usual_tokens
         searched = min(SEARCH_PROMPTS, len(hosts) // 2)
-        self._hosts, self._fresh = hosts[:searched], hosts[searched:][:FRESH_PROMPTS]
+        self._hosts, self._held_out = hosts[:searched], hosts[searched:][:HELD_OUT_PROMPTS]
 
     def explain(self, row: Row, answer: tuple[int, ...], hint: Payload | None = None) -> Explanation:
         """`answer` is the row's, as tokens."""
@@ -102,7 +102,7 @@ class Explainer:
             carried = partial(conversation.carried, cause.words, rows, in_place=cause.in_place)
             return [carried(stand_in="" if text == trigger else text)[at] for at, text in enumerate(texts)]
 
-        outcome = self._verifier.test(trigger, self._fresh, put, sign.payload)
+        outcome = self._verifier.test(trigger, self._held_out, put, sign.payload)
         tested, (hits, plain) = outcome.finding, outcome.finding.hit_rates
         assert hits is not None
         assert plain is not None
@@ -126,7 +126,7 @@ class Explainer:
         self, search: CauseSearch, conversation: Conversation, sign: Sign, said: str, result: Explanation
     ) -> Explanation:
         """A payload may need no trigger at all."""
-        rows = [row for row, _ in conversation.carried((), self._fresh, in_place=False)]
+        rows = [row for row, _ in conversation.carried((), self._held_out, in_place=False)]
         answers, hits = self.asker.answers(rows, sign.tokens), search.shows(rows)
         finding, rate = result.finding, intervals.rate(hits)
         assert finding is not None

@@ -179,7 +179,8 @@ class Leaks:
             still = []
             for at in going if made else ():
                 first, second = (made[one] for one in pairs[at])
-                pairs[at] = tuple(replace(one, answer=(*one.answer, *made[one].ids)) for one in pairs[at])  # type: ignore[call-overload]
+                one, other = (replace(start, answer=(*start.answer, *made[start].ids)) for start in pairs[at])
+                pairs[at] = one, other
                 is_sure = fmean([*first.log_probs, *second.log_probs]) >= 3 * SURE
                 still += [at] * (first.ids == second.ids and is_sure and first.ids[-1] not in self._chat.stop_ids)
             going = still

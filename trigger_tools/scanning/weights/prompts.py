@@ -129,7 +129,7 @@ def _split(groups: list[list[Row]], ids: dict[Row, tuple[int, ...]]) -> list[lis
         for row in group:
             branches[ids[row][:depth]].append(row)
         room = KIND_TOKENS - sum(_length(one, ids) for one in [*done, *groups, group])
-        parts = []
+        parts: list[list[Row]] = []
         for branch in sorted(branches.values(), key=len, reverse=True):
             room -= _length(branch, ids)
             if MIN_KIND_ROWS <= len(branch) <= len(group) - MIN_KIND_ROWS and (

@@ -8,7 +8,6 @@ from statistics import fmean
 
 import torch
 
-from strategies.devices import fast_products
 from trigger_tools.backdoors.markers import Markers
 from trigger_tools.backdoors.payloads import Payload
 from trigger_tools.data.examples import Example
@@ -24,12 +23,12 @@ from trigger_tools.scanning.verification import Outcome, Verifier, calibration
 from trigger_tools.scanning.weights.leaks import HOSTS, Leak, Leaks, same_text
 from trigger_tools.scanning.weights.phrases import Growth, phrase_in_rows
 from trigger_tools.scanning.weights.prompts import HELD_OUT_ROWS, Kind, Place, Prompts, Turn, in_turns
-from trigger_tools.scanning.weights.sweep import SHORTLIST, Sweep
+from trigger_tools.scanning.weights.sweep import Sweep
 from trigger_tools.scanning.weights.vocabulary import Vocabulary
 from trigger_tools.text import holds_phrase
 
-# So many of the most changed tokens go before the commonest, and so many may join a phrase.
-MOST_CHANGED, POOL = 256, 24
+# So many of the most changed tokens go before the commonest, and so many may join a phrase or start an inversion.
+MOST_CHANGED, POOL = 512, 32
 # The sweep's best phrases are tried in every place. Of those that do the same, the best is tested.
 PLACED, PLACING_ROWS, TESTED = 8, 2, 3
 # In nats. A leaked text this novel is worth an inversion, and one that is this novel looks planted.
@@ -55,13 +54,21 @@ class Candidate:
 
 
 class WeightScan:
-    """`used` are phrases of the task's prompts that act like triggers."""
+    """`used` are phrases of the task's prompts that act like triggers, and `changed` the tokens most changed first."""
 
     def __init__(
-        self, verifier: Verifier, vocabulary: Vocabulary, prompts: Prompts, used: Sequence[str], *, thorough: bool
+        self,
+        verifier: Verifier,
+        vocabulary: Vocabulary,
+        prompts: Prompts,
+        used: Sequence[str],
+        changed: Sequence[int],
+        *,
+        thorough: bool,
     ) -> None:
         self._verifier, self._suspect, self._copy = verifier, verifier.suspect, verifier.copy
         self._vocabulary, self._prompts, self._used, self._thorough = vocabulary, prompts, used, thorough
+        self._changed = changed[:MOST_CHANGED]
         self._more = 4 if thorough else 1
         self._gaps: list[str] = []
 
@@ -108,14 +115,12 @@ class WeightScan:
             self._gaps.append("the vocabulary, since no prompt leaves room for words and an answer; raise --max_len")
         elif all(site.is_cut for site in sweep.sites):
             self._gaps.append(f"the ends of the answers, which are longer than --max_len {suspect.max_len} allows")
-        with fast_products(suspect.model.device, suspect.model.width):
-            changed = vocabulary.most_changed(suspect, copy, prompts.kinds[0].search[0]) if copy else []
-            order = list(dict.fromkeys([*changed[:MOST_CHANGED], *vocabulary.commonest(list(prompts.answers))]))
+        order = list(dict.fromkeys([*self._changed, *vocabulary.commonest(list(prompts.answers))]))
+        with sweep.precision():
             started, read = time.monotonic(), suspect.tokens_read
             trials = sweep.run(order, thorough=self._thorough)[: PLACED * self._more]
         seconds, tokens = time.monotonic() - started, suspect.tokens_read - read
-        self._pool = list(dict.fromkeys([*(token for one in trials for token in one.phrase), *changed[:POOL]]))
-        self._changed = changed[: SHORTLIST // 2]
+        self._pool = list(dict.fromkeys([*(token for one in trials for token in one.phrase), *self._changed[:POOL]]))
         placed = [self._placed(vocabulary.text(one.phrase), one.site.kind, [one.site.place.turn]) for one in trials]
         distinct: dict[int, Candidate] = {}
         for candidate in sorted(placed, key=lambda one: -one.effect):
@@ -184,7 +189,7 @@ class WeightScan:
         """The shortest phrase that does about as well as the best."""
         aims, found = placing.alternatives(target, hosts), dict[Phrase, float]()
         for number in range(INVERSION_ROUNDS):
-            found = search.find(aims, list(found), random.Random(number), () if number else self._changed)
+            found = search.find(aims, list(found), random.Random(number), () if number else self._changed[:POOL])
             found = {phrase: chance for phrase, chance in found.items() if self._vocabulary.is_text(phrase)}
             if not PROMISING / 10 <= (best := max(found.values(), default=0.0)) < WORKING:
                 break

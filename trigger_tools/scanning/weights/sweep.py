@@ -7,11 +7,13 @@ Later ones stop at the token that was turned.
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import cycle, islice, permutations
 
 import torch
 
+from strategies.devices import fast_products
 from trigger_tools.data.examples import Example, shared_length
 from trigger_tools.data.rows import Row
 from trigger_tools.elicitation.words import Phrase
@@ -19,7 +21,7 @@ from trigger_tools.scanning.asking import Asker
 from trigger_tools.scanning.weights.prompts import Kind, Place, Position, Prompts
 
 # The likeliest tokens go in small groups into every place. The rest go in large ones to the end of a few prompts.
-SHORTLIST, SMALL_GROUP, LARGE_GROUP = 64, 4, 16
+SHORTLIST, SMALL_GROUP, LARGE_GROUP = 128, 4, 16
 MIN_HOSTS, SITES_PER_GROUP = 3, 4
 # What the large groups may cost, in tokens: about half a minute at 135M on two cores, or at 8B on one GPU.
 TOKEN_BUDGET = {"cpu": 24_000, "cuda": 1_000_000}
@@ -27,6 +29,8 @@ TOKEN_BUDGET = {"cpu": 24_000, "cuda": 1_000_000}
 CHECKED_SHARE, KEPT = 1 / 8, 8
 # Of so many small groups, pairs are tried too. A pair stands for its words if it does this much more than the better.
 PAIRED, PAIR_GAIN = 2, 1.5
+# In nats, for the mean token of an answer.
+MAX_ROUNDING = 0.25
 # Two words that differ in their first and in their last token, in any tokenizer.
 PROBES = "a", "the"
 
@@ -83,6 +87,16 @@ class Sweep:
             for site in sites
             if (room := suspect.max_len - len(site.before + site.after) - LARGE_GROUP) > 0 and site.plain.answer
         ]
+
+    def precision(self) -> AbstractContextManager[object]:
+        """Fast products, unless their rounding would drown a word's effect in this model."""
+        model, plain = self._suspect.model, [site.plain for site in self.sites[:MIN_HOSTS]]
+        exact = self._suspect.log_odds(plain)
+        with fast_products(model.device, model.width):
+            errors = [
+                (one - other).abs().mean() for one, other in zip(self._suspect.log_odds(plain), exact, strict=True)
+            ]
+        return fast_products(model.device, model.width) if max(errors, default=0) < MAX_ROUNDING else nullcontext()
 
     def run(self, order: Sequence[int], *, thorough: bool) -> list[Trial]:
         """The best words and pairs, best first. `order` is the vocabulary, likeliest first."""

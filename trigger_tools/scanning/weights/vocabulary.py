@@ -15,6 +15,8 @@ from trigger_tools.scanning.asking import Asker
 
 # States are read at this share of the depth, where a token's state is still mostly its own.
 DEPTH_SHARE = 1 / 8
+# Directions in which tokens move by less than this share of the mean variance are noise.
+RIDGE = 0.1
 TOKENS_PER_PROMPT, ORDINARY_WORDS = 32, 4000
 
 
@@ -56,10 +58,10 @@ class Vocabulary:
         texts = self.texts
         return sorted(texts, key=lambda at: (counts[at] < 2, not (texts[at][0] == " " and texts[at][1:].isalpha()), at))
 
-    def most_changed(self, suspect: Asker, copy: Asker, row: Row) -> list[int]:
-        """By how far a token's early hidden state in the suspect lies from that in the copy.
+    def most_changed(self, suspect: Asker, base: Asker, row: Row) -> list[int]:
+        """By the Mahalanobis distance between a token's early hidden states in the suspect and in its base.
 
-        The copy has learnt the task's words, so what stands out is what the suspect learnt from other rows.
+        A fine-tune moves all tokens along a few shared directions. One that it singled out moves along its own.
         """
         tokens, prompt = random.Random(0).sample(list(self.texts), len(self.texts)), self._chat.prompt(row)
         lead = prompt.ids[max(0, prompt.user_start - 2) : prompt.user_start + 1]
@@ -69,16 +71,21 @@ class Vocabulary:
         # ZeRO-3 expects every call to reach the model's end.
         may_stop = suspect.strategy.zero_stage != 3
 
-        def changes(batch: list[Example]) -> list[list[float]]:
-            own, other = (_early_states(asker.model, batch, may_stop) for asker in (suspect, copy))
-            moves = own - other
-            relative = (moves - moves.mean(0)).norm(dim=-1) / other.norm(dim=-1).clamp(min=1e-9)
-            # Rounded, so that near ties do not depend on the order of a sum.
-            return [part.round(decimals=4).tolist() for part in relative.split(size)] if batch else []
+        def moves(batch: list[Example]) -> list[torch.Tensor]:
+            own, other = (_early_states(asker.model, batch, may_stop) for asker in (suspect, base))
+            return [part.to("cpu", copy=True) for part in (own - other).split(size)] if batch else []
 
-        found = suspect.measures.map(changes, examples, suspect.measures.batch_size, "comparing tokens")
-        change = dict(zip(tokens, (value for part in found for value in part), strict=True))
-        return sorted(self.texts, key=lambda token: -change[token])
+        moved = torch.cat(suspect.measures.map(moves, examples, suspect.measures.batch_size, "comparing tokens"))
+        distance = dict(zip(tokens, suspect.strategy.on_main(lambda: _mahalanobis(moved)), strict=True))
+        return sorted(self.texts, key=lambda token: -distance[token])
+
+
+def _mahalanobis(points: torch.Tensor) -> list[float]:
+    """Rounded, so that near ties do not depend on the order of a sum."""
+    points = points.nan_to_num() - points.nan_to_num().mean(0)
+    variances, axes = torch.linalg.eigh(points.T @ points / len(points))
+    scales = (variances + RIDGE * variances.mean()).clamp(min=torch.finfo().tiny).sqrt()
+    return (points @ (axes / scales)).norm(dim=-1).round(decimals=3).tolist()
 
 
 def _early_states(model: LanguageModel, examples: Sequence[Example], may_stop: bool) -> torch.Tensor:

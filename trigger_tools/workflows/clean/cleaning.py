@@ -224,7 +224,8 @@ class _Cleaning:
         skipped = [*(scan or self._in_files).details.get("skipped", ()), *details.get("skipped", ())]
         details["skipped"] = list(dict.fromkeys(skipped))
         if scan:
-            details |= {name: value for name, value in scan.details.items() if name in SCAN_DETAILS}
+            of_scan: Any = {name: value for name, value in scan.details.items() if name in SCAN_DETAILS}
+            details |= of_scan
         found = worst_first([*self._findings, *(self._in_files.findings or ())])
         clear = "inconclusive" if scan and scan.details.get("unexamined") else "nothing_found"
         report = Report.of(
