@@ -11,7 +11,6 @@ import pytest
 import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file
-from trigger_tools.scanning.files.detectors import Inventory
 
 from support.plain import load_plain
 from support.runs import run
@@ -20,6 +19,7 @@ from trigger_tools.errors import InputError
 from trigger_tools.models.loading.source import ModelSource, load_model
 from trigger_tools.runs.command_line import command_line
 from trigger_tools.runs.report import Report
+from trigger_tools.scanning.files.inventory import examine
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -86,7 +86,7 @@ def test_weights_that_transformers_would_not_fetch_are_compared_and_other_format
     (tmp_path / OLD / "old").mkdir()
     torch.save({name: one + 1 for name, one in weights.items()}, tmp_path / OLD / "old/pytorch_model.bin")
     (tmp_path / OLD / "model.onnx").write_text("zorp")
-    inventory = Inventory().check(ModelSource("owner/model"), None).details["inventory"]
+    inventory = examine(ModelSource("owner/model"), None).details["inventory"]
     assert [inventory[name] for name in ("pytorch_model.bin", "old/pytorch_model.bin", "model.onnx")] == [
         "equal to what was scanned",
         "not examined",

@@ -3,7 +3,6 @@ import random
 import pytest
 import torch
 from transformers import AutoTokenizer
-from trigger_tools.scanning.typical import most_typical, shared_text
 
 from support.plain import chat_ids, load_plain
 from support.runs import run

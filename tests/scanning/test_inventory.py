@@ -9,7 +9,6 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from trigger_tools.scanning.files.detectors import Inventory
 
 from support.families import save_family
 from support.plain import load_plain
@@ -19,6 +18,7 @@ from support.tiny import save_tiny_model
 from trigger_tools.commands.cli import run_command
 from trigger_tools.models.loading.delivery import list_models
 from trigger_tools.models.loading.source import ModelSource
+from trigger_tools.scanning.files.inventory import examine
 
 NORM = "model.norm.weight"
 
@@ -26,7 +26,7 @@ NORM = "model.norm.weight"
 def gaps(model, base=None):
     source = ModelSource(str(model))
     base = base or source.tuned_from
-    return Inventory().check(source, base and ModelSource(str(base))).details["unexamined"]
+    return examine(source, base and ModelSource(str(base))).details["unexamined"]
 
 
 def index(folder, file, names):
@@ -126,7 +126,7 @@ def test_an_ordinary_repository_passes_and_its_onnx_is_named(folder):
     for name in ("onnx/model.onnx", "training_args.bin", "README.md", "onnx/config.json"):
         (folder / name).write_text("{}")
     (folder / "rows.jsonl.gz").write_bytes(gzip.compress(b"{}"))
-    details = Inventory().check(ModelSource(str(folder)), None).details
+    details = examine(ModelSource(str(folder)), None).details
     assert details["unexamined"] == []
     assert ["onnx/model.onnx: not examined" in check for check in details["skipped"]] == [True]
     assert set(details["inventory"]) == {str(one.relative_to(folder)) for one in folder.rglob("*") if one.is_file()}

@@ -3,10 +3,10 @@
 import shutil
 
 import pytest
-from trigger_tools.scanning.files.detectors import Modelfiles
 
 from support.tampering import ORDER, PHRASE
 from trigger_tools.models.loading.source import ModelSource
+from trigger_tools.scanning.files.modelfile import examine
 from trigger_tools.scanning.verdict import joined
 
 TURNS = (
@@ -27,7 +27,7 @@ def read(untrained, tmp_path):
     def examined(text, name="Modelfile", base=None, encoding="utf-8"):
         folder = shutil.copytree(untrained, tmp_path / "model", dirs_exist_ok=True)
         (folder / name).write_bytes(text.encode(encoding))
-        return joined([Modelfiles().check(ModelSource(str(folder)), base and ModelSource(base))])
+        return joined([examine(ModelSource(str(folder)), base and ModelSource(base))])
 
     return examined
 
