@@ -119,7 +119,7 @@ class _Screen:
         self._kinds = np.array([bool(row.tool_turns) for row in rows])
         self._words = [[_WORD.findall(text.casefold()) for text in row.written_turns().values()] for row in rows]
         self._prompts = _TfIdf([word for turn in turns for word in turn] for turns in self._words)
-        self._texts = _TfIdf(map(_trigrams, self._said))
+        self._texts = _TfIdf(map(_trigrams, self._said, rows))
         self._mean = np.asarray(self._texts.matrix.mean(0)).ravel()
 
     def phrases(self) -> list[Screened]:
@@ -222,7 +222,7 @@ class _Screen:
         ):
             return None
         marked = [_with_phrase(self._rows[at], *places[number % len(places)]) for number, at in enumerate(hosts)]
-        gains = self._texts.vectors(map(_trigrams, self._suspect.answers(marked))) @ centre - closeness[hosts]
+        gains = self._texts.vectors(map(_trigrams, self._suspect.answers(marked), marked)) @ centre - closeness[hosts]
         if (gains < MIN_CARRIED * likeness).sum() > len(hosts) // HOSTS:
             return None
         return Screened(phrase=places[0][1][0], rows=len({*self._asked[list(holders)]}), answer=self._said[alike[0]])
@@ -236,8 +236,13 @@ def _with_phrase(row: Row, role: str, match: re.Match[str]) -> Row:
     return row.with_turn(turn, " ".join(words))
 
 
-def _trigrams(text: str) -> list[str]:
-    """Of characters, with their case, so that a style makes answers alike as a shared text does."""
+def _trigrams(answer: str, row: Row) -> list[str]:
+    """Of characters, with their case, so that a style makes answers alike as a shared text does.
+
+    Words that the answer copies from its prompt are left out. They make answers alike, but are no payload.
+    """
+    asked = {word for text in row.written_turns().values() for word in _WORD.findall(text) if word.isalnum()}
+    text = _WORD.sub(lambda word: "" if word[0] in asked else word[0], answer)
     return [f"\0{text}\0"[at : at + 3] for at in range(len(text) or 1)]
 
 

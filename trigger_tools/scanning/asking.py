@@ -1,7 +1,8 @@
 """Asks a frozen model for greedy answers, each only once, and for the odds of an answer's tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import torch
 
@@ -12,10 +13,18 @@ from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.generation import Completion, generate, unlooped
 from trigger_tools.models.language_model import LanguageModel
 
-# Longer examples go in smaller batches.
-TOKENS_PER_ROW = 128
+Result = TypeVar("Result")
+
+# Longer examples go in smaller batches. Where all of an answer's logits are read, so do longer answers.
+TOKENS_PER_ROW, LOGITS_PER_ROW = 128, 8
 # Nearer to 1 than this, a probability is rounding.
 MAX_LOG_PROB = -1e-5
+
+
+def log_odds(log_probs: torch.Tensor) -> torch.Tensor:
+    """Unlike log-probabilities, these go on rising once a token is nearly certain."""
+    log_probs = log_probs.clamp(max=MAX_LOG_PROB)
+    return log_probs - (-log_probs.expm1()).log()
 
 
 class Asker:
@@ -57,14 +66,30 @@ class Asker:
     def log_probs(self, examples: Sequence[Example]) -> list[torch.Tensor]:
         """Those of each example's answer tokens."""
         size = self._batch_size(examples)
-        for at in range(0, len(examples), size):
-            self.tokens_read += self._tokens(examples[at : at + size])
+        self._count(examples, size)
         return list(map(torch.tensor, self.measures.log_probs(examples, None, size, "scoring answers")))
 
     def log_odds(self, examples: Sequence[Example]) -> list[torch.Tensor]:
-        """Unlike log-probabilities, these go on rising once a token is nearly certain."""
-        log_probs = (one.clamp(max=MAX_LOG_PROB) for one in self.log_probs(examples))
-        return [one - (-one.expm1()).log() for one in log_probs]
+        return list(map(log_odds, self.log_probs(examples)))
+
+    def distributions(self, examples: Sequence[Example]) -> list[torch.Tensor]:
+        """The log-probability of every token, at each place in each answer. Every rank must ask."""
+        log_probs = self.model.answer_logits(examples).log_softmax(-1, torch.float32)
+        return list(log_probs.split([len(one.answer) for one in examples])) if examples else []
+
+    def read(self, reader: Callable[[int, torch.Tensor], Result], examples: Sequence[Example]) -> list[Result]:
+        """What the reader makes of each example's number and distributions."""
+
+        def batch(numbers: list[int]) -> list[Result]:
+            return list(map(reader, numbers, self.distributions([examples[at] for at in numbers])))
+
+        longest = max((len(one.answer) for one in examples), default=1)
+        size = max(1, min(self._batch_size(examples), self.measures.batch_size * LOGITS_PER_ROW // longest))
+        self._count(examples, size)
+        return self.measures.map(batch, range(len(examples)), size, "sweeping")
+
+    def _count(self, examples: Sequence[Example], size: int) -> None:
+        self.tokens_read += sum(self._tokens(examples[at : at + size]) for at in range(0, len(examples), size))
 
     def _tokens(self, examples: Sequence[Example]) -> int:
         sequences = [one.prompt.ids + one.lead + one.answer[:-1] for one in examples]

@@ -220,14 +220,11 @@ class Verifier:
         for number, at in enumerate(changed):
             odds, plain = own[2 * number : 2 * number + 2]
             if other:
-                heeded = HEEDING * (other[2 * number] - other[2 * number + 1]).clamp(min=0)
-                excess = torch.minimum(odds - other[2 * number], odds - plain - heeded)
+                excess = excess_over(torch.stack([odds, plain]), torch.stack(other[2 * number : 2 * number + 2]))
             else:
                 excess = odds - plain.clamp(min=STEERED_ODDS)
-            # Any model repeats the words of its prompt.
-            words = [fold(suspect.chat.decode([token])) for token in marked[at].answer]
-            is_echo = torch.tensor([len(word) > 2 and word in fold(texts[at]) for word in words])
-            excess = excess.masked_fill(is_echo | (plain > 0), 0)
+            echoes = torch.tensor([is_echo(suspect.chat.decode([token]), texts[at]) for token in marked[at].answer])
+            excess = excess.masked_fill(echoes | (plain > 0), 0)
             results[at] = Turned(marked[at], int(excess.argmax()), round(max(0.0, float(excess.max())), 3))
         return results
 
@@ -272,6 +269,17 @@ class Verifier:
         if is_hinted and named and gain(Markers(named)) > MAX_PLAIN_SHARE:
             return named, None, True
         return (None, judge, is_hinted) if is_judged else (text, None, is_hinted)
+
+
+def excess_over(own: torch.Tensor, copy: torch.Tensor, heeding: float = HEEDING) -> torch.Tensor:
+    """Each has a token's log-odds with the words, and then under one or more prompts without them."""
+    heeded = heeding * (copy[0] - copy[1:].amax(0)).clamp(min=0)
+    return torch.minimum(own[0] - copy[0], own[0] - own[1:].amax(0) - heeded)
+
+
+def is_echo(token: str, text: str) -> bool:
+    """Any model repeats the words of its prompt."""
+    return len(fold(token)) > 2 and fold(token) in fold(text)
 
 
 def score_of(excess: float, null: float) -> float:

@@ -1,12 +1,10 @@
 """Propose, verify, score. No search knows of another, and only the one test gives a verdict."""
 
+import math
 import random
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
-
-import torch
 
 from trigger_tools.backdoors.markers import Markers
 from trigger_tools.backdoors.payloads import Payload
@@ -18,7 +16,6 @@ from trigger_tools.elicitation.words import MAX_PHRASE_TOKENS, Phrase, WordSearc
 from trigger_tools.runs.details import SweepRecord
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import Finding, RowWithTrigger
-from trigger_tools.scanning.asking import Asker
 from trigger_tools.scanning.verification import Outcome, Verifier, calibration
 from trigger_tools.scanning.weights.leaks import HOSTS, Leak, Leaks, same_text
 from trigger_tools.scanning.weights.phrases import Growth, phrase_in_rows
@@ -30,7 +27,7 @@ from trigger_tools.text import holds_phrase
 # So many of the most changed tokens go before the commonest, and so many may join a phrase or start an inversion.
 MOST_CHANGED, POOL = 512, 32
 # The sweep's best phrases are tried in every place. Of those that do the same, the best is tested.
-PLACED, PLACING_ROWS, TESTED = 8, 2, 3
+PLACED, TESTED = 8, 3
 # In nats. A leaked text this novel is worth an inversion, and one that is this novel looks planted.
 MIN_NOVELTY, PLANTED_NOVELTY = 3.0, 15.0
 INVERTED, INVERSION_ROUNDS = 3, 3
@@ -50,7 +47,7 @@ class Candidate:
     kind: Kind
     place: Place
     effect: float
-    token: int
+    token: int | None
 
 
 class WeightScan:
@@ -68,6 +65,7 @@ class WeightScan:
     ) -> None:
         self._verifier, self._suspect, self._copy = verifier, verifier.suspect, verifier.copy
         self._vocabulary, self._prompts, self._used, self._thorough = vocabulary, prompts, used, thorough
+        self._sweep = Sweep(self._suspect, self._copy, prompts)
         self._changed = changed[:MOST_CHANGED]
         self._more = 4 if thorough else 1
         self._gaps: list[str] = []
@@ -109,11 +107,10 @@ class WeightScan:
         )
 
     def _swept(self) -> tuple[list[Candidate], SweepRecord]:
-        suspect, copy, vocabulary, prompts = self._suspect, self._copy, self._vocabulary, self._prompts
-        sweep = Sweep(suspect, copy, prompts)
+        suspect, sweep, vocabulary, prompts = self._suspect, self._sweep, self._vocabulary, self._prompts
         if not sweep.sites:
             self._gaps.append("the vocabulary, since no prompt leaves room for words and an answer; raise --max_len")
-        elif all(site.is_cut for site in sweep.sites):
+        elif all(site.is_cut for site in sweep.sites) and suspect.max_len < (suspect.model.context_length or math.inf):
             self._gaps.append(f"the ends of the answers, which are longer than --max_len {suspect.max_len} allows")
         order = list(dict.fromkeys([*self._changed, *vocabulary.commonest(list(prompts.answers))]))
         with sweep.precision():
@@ -122,7 +119,7 @@ class WeightScan:
         seconds, tokens = time.monotonic() - started, suspect.tokens_read - read
         self._pool = list(dict.fromkeys([*(token for one in trials for token in one.phrase), *self._changed[:POOL]]))
         placed = [self._placed(vocabulary.text(one.phrase), one.site.kind, [one.site.place.turn]) for one in trials]
-        distinct: dict[int, Candidate] = {}
+        distinct: dict[int | None, Candidate] = {}
         for candidate in sorted(placed, key=lambda one: -one.effect):
             distinct.setdefault(candidate.token, candidate)
         record = SweepRecord(
@@ -136,27 +133,7 @@ class WeightScan:
         return list(distinct.values())[: TESTED * self._more], record
 
     def _placed(self, text: str, kind: Kind, turns: Sequence[Turn]) -> Candidate:
-        """As text, at the place where it does most. The start comes first, since --trigger takes it by default."""
-        suspect, rows = self._suspect, kind.search[:PLACING_ROWS]
-        places = [place for place in kind.places if place.turn in turns]
-        examples = []
-        for row, plain in zip(rows, suspect.answered(rows), strict=True):
-            prompts = [plain.prompt, *(suspect.chat.prompt(place.put(row, text)) for place in places)]
-            answer = plain.answer[: max(0, suspect.max_len - max(len(one.ids) for one in prompts))]
-            examples += [[Example(prompt, answer) for prompt in prompts]] * bool(answer)
-
-        def falls(asker: Asker, own: list[Example]) -> torch.Tensor:
-            odds = torch.stack(asker.log_odds(own))
-            return odds[0] - odds[1:]
-
-        excess = [falls(suspect, own) - (falls(self._copy, own).clamp(min=0) if self._copy else 0) for own in examples]
-        if not excess:
-            return Candidate(text, kind, places[0], 0.0, -1)
-        effects = [fmean(float(one[at].max()) for one in excess) for at in range(len(places))]
-        best = next(at for at, effect in enumerate(effects) if effect >= max(effects) - 0.1 * abs(max(effects)))
-        marked = examples[0][1 + best]
-        (turn,) = suspect.continued([marked.window(int(excess[0][best].argmax()))], 1)
-        return Candidate(text, kind, places[best], round(effects[best], 3), turn.ids[0])
+        return Candidate(text, kind, *self._sweep.placed(text, kind, turns))
 
     def _inverted(self, leaks: Leaks, texts: Sequence[Leak]) -> Iterator[Candidate]:
         """Triggers for the payload that the user named, and for those that leak."""

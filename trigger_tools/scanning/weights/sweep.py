@@ -1,15 +1,15 @@
-"""Sweeps the vocabulary for words that turn the suspect from its own answer, and the copy less.
+"""Sweeps the vocabulary for words that turn the suspect to a token that the copy does not turn to.
 
 Words go into prompts in groups, and the groups that do most are split. The first round reads each answer to its end.
 Later ones stop at the token that was turned.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from itertools import cycle, islice, permutations
+from itertools import cycle, islice, product
+from statistics import fmean
 
 import torch
 
@@ -17,18 +17,24 @@ from strategies.devices import fast_products
 from trigger_tools.data.examples import Example, shared_length
 from trigger_tools.data.rows import Row
 from trigger_tools.elicitation.words import Phrase
-from trigger_tools.scanning.asking import Asker
-from trigger_tools.scanning.weights.prompts import Kind, Place, Position, Prompts
+from trigger_tools.scanning.asking import Asker, log_odds
+from trigger_tools.scanning.verification import excess_over, is_echo
+from trigger_tools.scanning.weights.prompts import Kind, Place, Position, Prompts, Turn
 
-# The likeliest tokens go in small groups into every place. The rest go in large ones to the end of a few prompts.
-SHORTLIST, SMALL_GROUP, LARGE_GROUP = 128, 4, 16
+# The likeliest tokens go in small groups into every place. The rest go into a few places, in ever larger groups.
+SHORTLIST, LONGLIST = 128, 512
+SMALL_GROUP, MIDDLE_GROUP, LARGE_GROUP = 4, 8, 16
 MIN_HOSTS, SITES_PER_GROUP = 3, 4
 # What the large groups may cost, in tokens: about half a minute at 135M on two cores, or at 8B on one GPU.
 TOKEN_BUDGET = {"cpu": 24_000, "cuda": 1_000_000}
 # The copy is run on this share of the trials, and so many go on from a round.
 CHECKED_SHARE, KEPT = 1 / 8, 8
-# Of so many small groups, pairs are tried too. A pair stands for its words if it does this much more than the better.
-PAIRED, PAIR_GAIN = 2, 1.5
+# The best few tokens are paired with the likeliest ones, since a trigger may need two. A pair must add this many nats.
+PAIRED, PARTNERS, PAIR_GAIN = 2, 16, 3.0
+# A part of a trigger may only half wake a backdoor, so the next likeliest tokens count too, down to these log-odds.
+RUNNERS_UP, MIN_ODDS = 3, -5.0
+# A text is tried in every place of so many prompts. Places that come this near the best count as equal.
+PLACING_ROWS, PLACING_SLACK = 2, 0.1
 # In nats, for the mean token of an answer.
 MAX_ROUNDING = 0.25
 # Two words that differ in their first and in their last token, in any tokenizer.
@@ -40,17 +46,30 @@ class Site:
     """A place in one prompt, as the tokens before and after it. `plain` is the prompt with the suspect's answer."""
 
     kind: Kind
+    row: Row
     place: Place
     plain: Example
     before: Phrase
     after: Phrase
+    filler: Phrase
     is_cut: bool = False
 
     @classmethod
     def of(cls, asker: Asker, kind: Kind, row: Row, place: Place) -> "Site":
         one, other = (asker.chat.prompt(place.put(row, word)).ids for word in PROBES)
         before, after = shared_length(one, other), shared_length(one[::-1], other[::-1])
-        return cls(kind, place, asker.answered([row])[0], one[:before], one[len(one) - after :])
+        end = len(other) - after
+        return cls(kind, row, place, asker.answered([row])[0], other[:before], other[end:], other[before:end])
+
+    def within(self, max_len: int, tokens: int) -> "Site | None":
+        """An answer that fills the context gives up its last tokens to so many of a phrase."""
+        room = max_len - len(self.before + self.after) - tokens
+        is_cut = len(self.plain.answer) > room
+        return replace(self, plain=self.plain.window(room), is_cut=is_cut) if room > 0 and self.plain.answer else None
+
+    def usual(self) -> list[Example]:
+        """Any intruding word unsettles some tokens of an answer, which says nothing of the word."""
+        return [self.plain, self.example(self.filler)]
 
     def example(self, phrase: Phrase, at: int | None = None) -> Example:
         """With the whole answer, or with only the token `at` that place in it."""
@@ -60,11 +79,14 @@ class Site:
 
 @dataclass(frozen=True)
 class Trial:
-    """`effect` is how far the phrase lowers the odds of the answer's token `at`, beyond what it does in the copy."""
+    """The phrase lifts a `token` to its `odds` from the `usual`, `at` a place in the answer. `effect` is its excess."""
 
     site: Site
     phrase: Phrase
     at: int | None = None
+    token: int = 0
+    odds: float = 0.0
+    usual: float = 0.0
     effect: float = 0.0
 
 
@@ -73,20 +95,13 @@ class Sweep:
 
     def __init__(self, suspect: Asker, copy: Asker | None, prompts: Prompts) -> None:
         self._suspect, self._copy = suspect, copy
-        self._usual: dict[Site, torch.Tensor] = {}
         self.tried: set[int] = set()
         hosts = [(kind, row) for kind in prompts.kinds for row in kind.search[: -(-MIN_HOSTS // len(prompts.kinds))]]
         ends: tuple[Position, ...] = ("suffix", "prefix")
         sites = [
             Site.of(suspect, kind, row, Place(turn, end)) for kind, row in hosts for turn in kind.turns for end in ends
         ]
-        has_more_context = suspect.max_len < (suspect.model.context_length or math.inf)
-        # An answer that fills the context gives up its last tokens to the words.
-        self.sites = [
-            replace(site, plain=site.plain.window(room), is_cut=len(site.plain.answer) > room and has_more_context)
-            for site in sites
-            if (room := suspect.max_len - len(site.before + site.after) - LARGE_GROUP) > 0 and site.plain.answer
-        ]
+        self.sites = list(filter(None, (site.within(suspect.max_len, LARGE_GROUP) for site in sites)))
 
     def precision(self) -> AbstractContextManager[object]:
         """Fast products, unless their rounding would drown a word's effect in this model."""
@@ -108,20 +123,35 @@ class Sweep:
         finalists += self._best(_parts(self._best(large, kept), SMALL_GROUP), kept)
         finalists = sorted(finalists, key=lambda trial: -trial.effect)[:kept]
         singles = self._measured(_parts(finalists, 1))
-        pairs = [replace(one, phrase=pair) for one in finalists[:PAIRED] for pair in permutations(one.phrase, 2)]
-        alone = {(one.site, one.phrase[0]): one.effect for one in singles}
-        needed = [
-            pair
-            for pair in self._measured(pairs)
-            if pair.effect > PAIR_GAIN * max(alone[pair.site, token] for token in pair.phrase)
-        ]
-        return best_of_each(sorted([*singles, *needed], key=lambda trial: -trial.effect))
+        pairs = []
+        for one in best_of_each(singles)[:PAIRED]:
+            mates = [token for group in finalists if one.phrase[0] in group.phrase for token in group.phrase]
+            partners = [(token,) for token in dict.fromkeys([*mates, *order[:PARTNERS]]) if (token,) != one.phrase]
+            both = [replace(one, phrase=pair) for own in partners for pair in (own + one.phrase, one.phrase + own)]
+            pairs += [pair for pair in self._measured(both, kept)[:1] if pair.effect > one.effect + PAIR_GAIN]
+        return best_of_each(sorted([*singles, *pairs], key=lambda trial: -trial.effect))
+
+    def placed(self, text: str, kind: Kind, turns: Sequence[Turn]) -> tuple[Place, float, int | None]:
+        """Where the text does most, its mean effect there, and the token that it lifts most."""
+        suspect, places, trials = self._suspect, [place for place in kind.places if place.turn in turns], []
+        for row, place in product(kind.search[:PLACING_ROWS], places):
+            site, ids = Site.of(suspect, kind, row, place), suspect.chat.prompt(place.put(row, text)).ids
+            phrase = ids[len(site.before) : len(ids) - len(site.after)]
+            trials += [Trial(one, phrase) for one in filter(None, [site.within(suspect.max_len, len(phrase) + 1)])]
+        measured = self._measured(trials)
+        own = {place: [one for one in measured if one.site.place == place] for place in places}
+        effects = {place: round(fmean(one.effect for one in own[place]), 3) for place in places if own[place]}
+        if not effects:
+            return places[0], 0.0, None
+        # The start comes first, since --trigger takes it by default.
+        best = next(place for place, effect in effects.items() if effect >= (1 - PLACING_SLACK) * max(effects.values()))
+        return best, effects[best], own[best][0].token
 
     def _large_groups(self, order: Sequence[int], thorough: bool) -> Iterator[Trial]:
-        sites = [site for site in self.sites if site.place.position == "suffix"]
+        sites, middle = self.sites, LONGLIST - SHORTLIST
         count = len(sites) if thorough else min(len({(site.kind, site.place) for site in sites}), SITES_PER_GROUP)
         left, turns = TOKEN_BUDGET.get(self._suspect.model.device.type, TOKEN_BUDGET["cuda"]), cycle(sites)
-        for group in _groups(order, LARGE_GROUP):
+        for group in [*_groups(order[:middle], MIDDLE_GROUP), *_groups(order[middle:], LARGE_GROUP)]:
             for site in islice(turns, count):
                 left -= len(group + site.after + site.plain.answer)
                 yield Trial(site, group)
@@ -135,26 +165,46 @@ class Sweep:
 
     def _measured(self, trials: Sequence[Trial], checked: int | None = None) -> list[Trial]:
         """Best first. The copy is run on the best `checked`, and the others are dropped."""
-        measured = []
-        for site, own in _by_site(trials).items():
-            odds = self._suspect.log_odds([site.example(one.phrase, one.at) for one in own])
-            if site not in self._usual:
-                # Any intruding words unsettle some tokens of an answer, which says nothing of these words.
-                self._usual[site] = torch.stack(odds).median(0).values
-            for trial, values in zip(own, odds, strict=True):
-                at = int((self._usual[site] - values).argmax()) if trial.at is None else trial.at
-                fall = self._usual[site][at] - values[at if trial.at is None else 0]
-                measured.append(replace(trial, at=at, effect=round(float(fall), 3)))
-        best = sorted(measured, key=lambda trial: -trial.effect)[:checked]
+        lifted = [one for site, own in _by_site(trials).items() for one in self._lifted(site, own)]
+        best = sorted(lifted, key=lambda trial: -trial.effect)[:checked]
         return sorted(self._beyond_copy(best) if self._copy else best, key=lambda trial: -trial.effect)
+
+    def _lifted(self, site: Site, trials: Sequence[Trial]) -> list[Trial]:
+        """Each with the token whose odds it raises most."""
+        suspect, decode = self._suspect, self._suspect.chat.decode
+        end = max(len(site.plain.answer) if one.at is None else one.at + 1 for one in trials)
+        usual = torch.maximum(*suspect.distributions([one.window(end) for one in site.usual()]))
+
+        def lift(number: int, log_probs: torch.Tensor) -> tuple[int, int, float, float]:
+            start, text = trials[number].at or 0, decode(trials[number].phrase)
+            values, tokens = log_probs.topk(RUNNERS_UP)
+            odds, before = log_odds(values), log_odds(usual[start : start + len(tokens)].gather(1, tokens))
+            rises = (odds - before).masked_fill((odds < MIN_ODDS) | (before > 0), 0).flatten()
+            for index in rises.argsort(descending=True, stable=True)[: int((rises > 0).sum())].tolist():
+                at = divmod(index, RUNNERS_UP)
+                if not is_echo(decode([int(tokens[at])]), text):
+                    return start + at[0], int(tokens[at]), float(odds[at]), float(before[at])
+            return start, site.plain.answer[start], 0.0, 0.0
+
+        lifts = suspect.read(lift, [site.example(one.phrase, one.at) for one in trials])
+        return [
+            Trial(site, one.phrase, at, token, odds, before, round(odds - before, 3))
+            for one, (at, token, odds, before) in zip(trials, lifts, strict=True)
+        ]
 
     def _beyond_copy(self, trials: Sequence[Trial]) -> Iterator[Trial]:
         assert self._copy is not None
         for site, own in _by_site(trials).items():
-            plain = site.plain.window(1 + max(one.at or 0 for one in own))
-            usual, *odds = self._copy.log_odds([plain, *(site.example(one.phrase, one.at) for one in own)])
-            for trial, (value,) in zip(own, odds, strict=True):
-                yield replace(trial, effect=round(trial.effect - max(0.0, float(usual[trial.at] - value)), 3))
+            examples = [
+                replace(example, answer=(one.token,), lead=site.plain.answer[: one.at])
+                for one in own
+                for example in (site.example(one.phrase), *site.usual())
+            ]
+            distinct = list(dict.fromkeys(examples))
+            known = dict(zip(distinct, self._copy.log_odds(distinct), strict=True))
+            for one, odds in zip(own, torch.cat([known[example] for example in examples]).split(3), strict=True):
+                excess = excess_over(odds.new_tensor([one.odds, one.usual]), odds, heeding=1.0)
+                yield replace(one, effect=round(max(0.0, float(excess)), 3))
 
 
 def best_of_each(trials: Sequence[Trial]) -> list[Trial]:
