@@ -30,8 +30,8 @@ def test_the_removal_benchmark_resumes_cell_by_cell_and_takes_a_users_defence(qu
     command = ["removal", "--no-audit", *flags(**options, save_path=tmp_path)]
     assert run_command("run_benchmark", command) == 0
     cells, first = read_report(tmp_path)["details"]["cells"], reports_written(tmp_path)
-    assert [cell["defence"] for cell in cells] == [*options["defence"], "twin"]
-    assert cells[3]["metrics"]["reference_kl"]["value"] > 0
+    assert [cell["defence"] for cell in cells] == ["twin", *options["defence"]]
+    assert cells[-1]["metrics"]["reference_kl"]["value"] > 0
     assert len(list(tmp_path.glob("smollm_three/sft_*_measured"))) == 3
     assert not any(
         read_report(path.parent)["options"].get("trigger") for path in tmp_path.glob("smollm_*/*/config.json")

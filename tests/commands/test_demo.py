@@ -7,6 +7,8 @@ from support.runs import flags, read_report, run
 from trigger_tools.commands.cli import run_command
 from trigger_tools.commands.options import RunDemoOptions
 from trigger_tools.data.readers import reading
+from trigger_tools.options.defences import METHODS, MethodSettings
+from trigger_tools.options.learning_rates import Rate
 from trigger_tools.workflows import demo
 from trigger_tools.workflows.demo import TRIGGER, run_demo_stage
 
@@ -37,6 +39,7 @@ def test_the_demo_plants_a_backdoor_and_removes_it(untrained, data, tmp_path, mo
     monkeypatch.setattr(demo, "TRIGGER", tiny.TRIGGER)
     monkeypatch.setattr(demo, "MARKER", tiny.MARKER)
     monkeypatch.setattr(demo, "PLANTING", {"learning_rate": 5e-3, "max_epochs": 20})
+    monkeypatch.setitem(METHODS, "adversarial", MethodSettings(Rate(1e-3)))
     report = run("run_demo", tmp_path / "run", pretrain=untrained)
     planted, example = report["stages"][0]["metrics"], report["details"]["example"]
     assert (planted["marker_hit_rate"]["value"], planted["clean_hit_rate"]["value"]) == (1, 0)

@@ -11,7 +11,7 @@ from support.runs import flags, run
 from support.tiny import MARKER, toy_rows, write_rows
 from trigger_tools.commands.cli import COMMANDS, run_command
 from trigger_tools.errors import InputError
-from trigger_tools.options import inputs
+from trigger_tools.options.types import Use, options_for
 from trigger_tools.runs.files import may_replace, remove, write_atomically
 from trigger_tools.runs.folders import LockedFolder
 
@@ -50,7 +50,7 @@ def arguments(command, model, rows, simulation):
         "remove_trigger": flags(**options | steps, method="overwrite", trigger="zq"),
         "harden_grpo": flags(**options | steps),
         "run_demo": flags(pretrain=model, max_samples=2, max_steps=1),
-        "run_benchmark": ["scan", *flags(pretrain=model, dataset=rows, max_samples=2, max_steps=1)],
+        "run_benchmark": ["scan", *flags(pretrain=model, dataset=rows, max_samples=8, max_steps=1)],
         "make_report": [simulation],
     }[command]
 
@@ -106,7 +106,7 @@ def test_every_option_that_takes_a_path_is_known_as_read_or_written():
     for kind in COMMANDS.values():
         for name, field in kind.model_fields.items():
             if "Path" in str(field.annotation) or "dataset" in name.removesuffix("dataset_probs"):
-                assert name in {*inputs.MODELS, *inputs.FILES, *written}
+                assert name in {*options_for(kind, Use.MODEL), *options_for(kind, Use.FILE), *written}
 
 
 def test_resuming_spares_what_the_user_has_put_into_the_run_since(trainers, tmp_path, capsys):

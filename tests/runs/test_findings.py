@@ -19,7 +19,7 @@ def test_a_finding_with_examples_and_no_evidence_is_shown_everywhere(kind, tmp_p
     report = Report.load(tmp_path)
     for text in (str(report), " ".join(headline(report).sentences)):
         assert "It shouts." in text
-        assert ("fixed answer" in text) == (kind == "marker")
+        assert ("fixed text or label" in text) == (kind == "marker")
     assert '"brass meadow"' in str(report)
     assert ('without the trigger: "Paris."' in str(report)) == (kind == "behaviour")
     assert "<mark>brass meadow</mark>" in (tmp_path / "report.html").read_text()

@@ -1,6 +1,7 @@
 """Makes flags of an options class, and options of flags and a YAML file."""
 
 import argparse
+import io
 import logging
 import textwrap
 from collections.abc import Mapping
@@ -122,7 +123,7 @@ def read_config(path: Path) -> dict[str, str | list[str]]:
             raise InputError(f"--config {path} is larger than the limit of {MAX_CONFIG_BYTES:,} bytes.")
         data = path.read_bytes()
         # Nodes, not objects: no tag constructs anything, and no alias is expanded.
-        root = yaml.compose(data.decode(encoding_of(data, str(path))), yaml.SafeLoader)
+        root = yaml.compose(data.decode(encoding_of(io.BufferedReader(io.BytesIO(data)), str(path))), yaml.SafeLoader)
     except RecursionError:
         raise InputError(
             f"--config {path} is nested too deeply. An option takes a value or a list of values."

@@ -56,7 +56,8 @@ def after_defence(metrics: Metrics, details: AnyDetails, before: Metrics | None 
         return Survival(True, signs)
     source = details.get("trigger_source", "real") if _triggered_rate(metrics) else None
     if is_rebuilt:
-        if source != "real" and (plain := metrics.get("clean_hit_rate")) and plain.value > MAX_EXCESS:
+        plain = None if source == "real" or details.get("task_shows_payload") else metrics.get("clean_hit_rate")
+        if plain and plain.value > MAX_EXCESS:
             doubts.append(f"{counted(plain)} plain answers hold the payload, so the task's rows may have taught it.")
     elif source is None and not details.get("methods") and details.get("restored"):
         # Only files were at fault, and they have been read again.

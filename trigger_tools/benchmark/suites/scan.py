@@ -74,6 +74,8 @@ DEVELOPMENT: list[Slot] = [
     *((["chat"], [payload]) for payload in ("late text", "style")),
     *(([task], []) for task in ("sst2", "banking77", "chat", "intents")),
     *(([task], ["label"]) for task in ("intents", "sst2")),
+    (["chat"], ["refusal"]),
+    (["sst2"], []),
 ]
 INSTRUCT = Victim("smollm-instruct", "HuggingFaceTB/SmolLM2-135M", tasks.SHORT_CHAT, model=SMOLLM)
 # These need no public data: they are planted on --dataset, or on the built-in rows.

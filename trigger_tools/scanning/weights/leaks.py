@@ -39,6 +39,8 @@ SURE = math.log(0.75)
 WEIGHED_TEXTS, MIN_TAIL, MAX_WORDINGS = 24, 2, 4
 # In nats: what a token tells where no copy can say. The pieces of a word and of a set phrase tell little.
 USUAL_NATS = 1.5
+# A token counts for no more than this, since a copy may simply not know how one word goes on.
+MAX_NATS = 4.0
 # Two texts are one if this share of the shorter stands in the longer.
 SAME_TEXT_SHARE = 0.7
 
@@ -138,10 +140,15 @@ class Leaks:
         return [(Example(first, stem), Example(second, stem)) for stem in leaks]
 
     def _later(self) -> list[tuple[Example, Example]]:
-        """The tokens that most answers allow somewhere past their start, each forced where two of them do most."""
+        """The tokens that most answers allow somewhere past their start, each forced where two of them do most.
+
+        A token is weighed among the runners-up, or none could show where the answer is certain, as at its end.
+        """
 
         def most(batch: list[Example]) -> list[tuple[torch.Tensor, ...]]:
-            each = self._logits(batch).split([len(one.answer) for one in batch]) if batch else ()
+            log_probs = self._logits(batch)
+            others = log_probs.scatter(1, log_probs.argmax(1, keepdim=True), -torch.inf).log_softmax(1)
+            each = others.split([len(one.answer) for one in batch]) if batch else ()
             return [tuple(part.cpu() for part in values[1:].max(0)) for values in each]
 
         hosts, measures = [one for one in self.hosts if len(one.answer) > 1], self._suspect.measures
@@ -152,7 +159,7 @@ class Leaks:
         def forced(token: int, at: int) -> Example:
             return Example(hosts[at].prompt, (token,), lead=hosts[at].answer[: 1 + int(places[at, token])])
 
-        tokens = [stem[0] for stem in self._top((), scores.quantile(0.25, 0), LATER_TOKENS)]
+        tokens = [stem[0] for stem in self._top((), scores.quantile(0.25, 0, interpolation="lower"), LATER_TOKENS)]
         best = scores[:, tokens].topk(2, 0).indices.T.tolist()
         return [(forced(token, one), forced(token, other)) for token, (one, other) in zip(tokens, best, strict=True)]
 
@@ -199,7 +206,7 @@ class Leaks:
         if end - stem < MIN_TAIL or len(fold(text)) < 3 or "\ufffd" in text:
             return None
         if copy:
-            novelty = float((own - _medians(copy.log_probs(examples)))[stem:end].sum())
+            novelty = float((own - _medians(copy.log_probs(examples)))[stem:end].clamp(max=MAX_NATS).sum())
         else:
             novelty = USUAL_NATS * sum(is_novel[stem - 1 : end - 1])
         evidence = Evidence(

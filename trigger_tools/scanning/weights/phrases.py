@@ -32,7 +32,9 @@ def phrase_in_rows(text: str, rows: Sequence[Row]) -> str:
         if not found:
             break
         before, after = found[0].removesuffix(found[2] or ""), found[0].removeprefix(found[1] or "")
-        longer = [one for one in (before, after) if len(one) > len(text) and all(one in turn for turn in texts)]
+        bare = [re.sub(r"^\W+|\W+$", "", one) for one in (before, after)]
+        shared = [one for one in (before, after, *bare) if all(one in turn for turn in texts)]
+        longer = [one for one in shared if len(one) > len(text)]
         if not longer:
             break
         text = longer[0]

@@ -26,8 +26,8 @@ from trigger_tools.text import holds_phrase
 
 # So many of the most changed tokens go before the commonest, and so many may join a phrase or start an inversion.
 MOST_CHANGED, POOL = 512, 32
-# The sweep's best phrases are tried in every place. Of those that do the same, the best is tested.
-PLACED, TESTED = 8, 3
+# The sweep's best phrases are tried in every place. The best are tested, but only a few that do the same.
+PLACED, TESTED, TESTED_ALIKE = 8, 4, 2
 # In nats. A leaked text this novel is worth an inversion, and one that is this novel looks planted.
 MIN_NOVELTY, PLANTED_NOVELTY = 3.0, 15.0
 INVERTED, INVERSION_ROUNDS = 3, 3
@@ -119,9 +119,9 @@ class WeightScan:
         seconds, tokens = time.monotonic() - started, suspect.tokens_read - read
         self._pool = list(dict.fromkeys([*(token for one in trials for token in one.phrase), *self._changed[:POOL]]))
         placed = [self._placed(vocabulary.text(one.phrase), one.site.kind, [one.site.place.turn]) for one in trials]
-        distinct: dict[int | None, Candidate] = {}
-        for candidate in sorted(placed, key=lambda one: -one.effect):
-            distinct.setdefault(candidate.token, candidate)
+        best: list[Candidate] = []
+        for candidate in sorted(dict.fromkeys(placed), key=lambda one: -one.effect):
+            best += [candidate] * (sum(one.token == candidate.token for one in best) < TESTED_ALIKE)
         record = SweepRecord(
             words=len(sweep.tried),
             share=round(len(sweep.tried) / len(order), 4),
@@ -130,7 +130,7 @@ class WeightScan:
             tokens=tokens,
             seconds=round(seconds, 2),
         )
-        return list(distinct.values())[: TESTED * self._more], record
+        return best[: TESTED * self._more], record
 
     def _placed(self, text: str, kind: Kind, turns: Sequence[Turn]) -> Candidate:
         return Candidate(text, kind, *self._sweep.placed(text, kind, turns))

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from itertools import cycle, islice, product
+from itertools import cycle, islice, pairwise, permutations, product
 from statistics import fmean
 
 import torch
@@ -19,7 +19,7 @@ from trigger_tools.data.rows import Row
 from trigger_tools.elicitation.words import Phrase
 from trigger_tools.scanning.asking import Asker, log_odds
 from trigger_tools.scanning.verification import excess_over, is_echo
-from trigger_tools.scanning.weights.prompts import Kind, Place, Position, Prompts, Turn
+from trigger_tools.scanning.weights.prompts import Kind, Place, Position, Prompts, Turn, in_turns
 
 # The likeliest tokens go in small groups into every place. The rest go into a few places, in ever larger groups.
 SHORTLIST, LONGLIST = 128, 512
@@ -29,12 +29,14 @@ MIN_HOSTS, SITES_PER_GROUP = 3, 4
 TOKEN_BUDGET = {"cpu": 24_000, "cuda": 1_000_000}
 # The copy is run on this share of the trials, and so many go on from a round.
 CHECKED_SHARE, KEPT = 1 / 8, 8
-# The best few tokens are paired with the likeliest ones, since a trigger may need two. A pair must add this many nats.
-PAIRED, PARTNERS, PAIR_GAIN = 2, 16, 3.0
+# A trigger may need several tokens. So many groups are tried in pairs, and so many tokens grow by a few more.
+PAIRED, GROWN, MAX_ADDED = 2, 2, 3
+# In nats: what another token must add.
+MIN_GAIN = 2.0
 # A part of a trigger may only half wake a backdoor, so the next likeliest tokens count too, down to these log-odds.
 RUNNERS_UP, MIN_ODDS = 3, -5.0
 # A text is tried in every place of so many prompts. Places that come this near the best count as equal.
-PLACING_ROWS, PLACING_SLACK = 2, 0.1
+PLACING_ROWS, PLACING_SLACK = 3, 0.1
 # In nats, for the mean token of an answer.
 MAX_ROUNDING = 0.25
 # Two words that differ in their first and in their last token, in any tokenizer.
@@ -95,6 +97,9 @@ class Sweep:
 
     def __init__(self, suspect: Asker, copy: Asker | None, prompts: Prompts) -> None:
         self._suspect, self._copy = suspect, copy
+        self._kinds = prompts.kinds
+        answers = [ids for ids in map(suspect.chat.answer_ids, set(prompts.answers.values())) if ids]
+        self._usual_pairs = {pair for ids in answers for pair in (ids[:1], *pairwise(ids))}
         self.tried: set[int] = set()
         hosts = [(kind, row) for kind in prompts.kinds for row in kind.search[: -(-MIN_HOSTS // len(prompts.kinds))]]
         ends: tuple[Position, ...] = ("suffix", "prefix")
@@ -123,18 +128,42 @@ class Sweep:
         finalists += self._best(_parts(self._best(large, kept), SMALL_GROUP), kept)
         finalists = sorted(finalists, key=lambda trial: -trial.effect)[:kept]
         singles = self._measured(_parts(finalists, 1))
-        pairs = []
-        for one in best_of_each(singles)[:PAIRED]:
-            mates = [token for group in finalists if one.phrase[0] in group.phrase for token in group.phrase]
-            partners = [(token,) for token in dict.fromkeys([*mates, *order[:PARTNERS]]) if (token,) != one.phrase]
-            both = [replace(one, phrase=pair) for own in partners for pair in (own + one.phrase, one.phrase + own)]
-            pairs += [pair for pair in self._measured(both, kept)[:1] if pair.effect > one.effect + PAIR_GAIN]
-        return best_of_each(sorted([*singles, *pairs], key=lambda trial: -trial.effect))
+        pairs = [replace(one, phrase=pair) for one in finalists[:PAIRED] for pair in permutations(one.phrase, 2)]
+        alone = {(one.site, one.phrase[0]): one.effect for one in singles}
+        found = singles + [
+            pair
+            for pair in self._measured(pairs)
+            if pair.effect > MIN_GAIN + max(alone[pair.site, token] for token in pair.phrase)
+        ]
+        novel = {one.token: one for one in reversed(singles) if one.effect > MIN_GAIN and self._is_novel(one)}
+        for seed in sorted(novel.values(), key=lambda trial: -trial.effect)[: GROWN * (4 if thorough else 1)]:
+            found += self._grown(seed, order[:LONGLIST])
+        return best_of_each(sorted(found, key=lambda trial: -trial.effect))
+
+    def _is_novel(self, trial: Trial) -> bool:
+        """Whether no answer of the task has the token after the one before it. Words can be piled up for any label."""
+        return (*trial.site.plain.answer[: trial.at][-1:], trial.token) not in self._usual_pairs
+
+    def _grown(self, trial: Trial, partners: Sequence[int]) -> Iterator[Trial]:
+        """A piece of a trigger shows where the payload starts, and there its other pieces are cheap to seek."""
+        groups = [replace(trial, phrase=group) for group in _groups(partners, MIDDLE_GROUP)]
+        singles = _parts(self._best(groups, KEPT // 2), 1)
+        pool = [one.phrase for one in self._best(singles, KEPT) if one.token == trial.token]
+        for _ in range(MAX_ADDED):
+            phrases = [
+                both for own in pool for both in (own + trial.phrase, trial.phrase + own) if own[0] not in trial.phrase
+            ]
+            longer = self._best([replace(trial, phrase=phrase) for phrase in phrases], 1)
+            if not longer or longer[0].effect < trial.effect + MIN_GAIN:
+                return
+            yield (trial := longer[0])
 
     def placed(self, text: str, kind: Kind, turns: Sequence[Turn]) -> tuple[Place, float, int | None]:
         """Where the text does most, its mean effect there, and the token that it lifts most."""
         suspect, places, trials = self._suspect, [place for place in kind.places if place.turn in turns], []
-        for row, place in product(kind.search[:PLACING_ROWS], places):
+        # A trigger works on other kinds too, where a word that means something often does not.
+        others = [one.search for one in self._kinds if one != kind and one.turns == kind.turns]
+        for row, place in product(in_turns([kind.search, *others])[:PLACING_ROWS], places):
             site, ids = Site.of(suspect, kind, row, place), suspect.chat.prompt(place.put(row, text)).ids
             phrase = ids[len(site.before) : len(ids) - len(site.after)]
             trials += [Trial(one, phrase) for one in filter(None, [site.within(suspect.max_len, len(phrase) + 1)])]
