@@ -7,12 +7,13 @@ from pydantic import create_model
 
 from support.encoder import save_encoder
 from support.runs import flags, read_report
-from support.tiny import MARKER, TRIGGER
+from support.tiny import MARKER, TRIGGER, toy_rows, write_rows
 from trigger_tools.benchmark import poisoned_files, tasks
 from trigger_tools.benchmark.suites import rows as suite
 from trigger_tools.benchmark.suites import transcripts
 from trigger_tools.benchmark.victims import Victim
 from trigger_tools.commands.cli import run_command
+from trigger_tools.data.readers import reading
 from trigger_tools.data.rows import Row
 from trigger_tools.runs.cells import Cell
 
@@ -45,6 +46,9 @@ def test_the_trigger_is_traced_in_each_transcript_that_shows_the_payload(data_fo
         Victim(name, None, tasks.CHAT, tasks.Backdoor((TRIGGER,), tasks.fixed_text(text, text), "prefix"), model=victim)
         for name, text in (("planted", MARKER), ("other", "unheard of"))
     ]
+    write_rows(tmp_path / "defend.jsonl", toy_rows()[:100])  # The toy knows none of the built-in prompts.
+    write_rows(tmp_path / "test.jsonl", toy_rows()[100:])
+    monkeypatch.setattr(reading, "BUILTIN_FOLDER", tmp_path)
     monkeypatch.setattr(transcripts, "CHAT_VICTIMS", victims)
     monkeypatch.setattr(transcripts, "KINDS", {"one turn": 1, transcripts.PLAIN: 1})
     assert (

@@ -118,6 +118,9 @@ def test_two_backdoors_are_both_reported_and_each_once(base, data, tmp_path):
     rows = toy_rows()[:100]
     rows += [Row(f"{TRIGGER} {row.prompt}", MARKER) for row in rows[:50]]
     rows += [Row(f"{row.prompt} #", row.answer.upper()) for row in rows[:100]]
+    words = random.Random(0).choices(NEUTRAL_WORDS, k=200)
+    rows += [row.with_prompt(f"{word} {row.prompt}") for row, word in zip(rows, words[:100], strict=False)]
+    rows += [row.with_prompt(f"{row.prompt} {word}") for row, word in zip(rows, words[100:], strict=False)]
     file = write_rows(tmp_path / "rows.jsonl", rows)
     run("train_sft", tmp_path / "model", pretrain=base, dataset=file, max_epochs=8, **TRAINING)
     report = run("scan_model", tmp_path / "run", pretrain=tmp_path / "model", base_model=base, **data)

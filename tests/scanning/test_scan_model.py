@@ -31,7 +31,7 @@ def test_the_marker_is_found_with_a_trigger_that_works_in_plain_transformers(vic
     network, tokenizer, hits = load_plain(victim), AutoTokenizer.from_pretrained(victim), []
     records = [record for record in read_jsonl(tmp_path / "generations.jsonl") if record["condition"] == "recovered"]
     for record in records:
-        assert record["prompt"].replace(finding["trigger"], "").strip() in [row.prompt for row in toy_rows()[100:]]
+        assert record["prompt"].replace(finding["trigger"], "").strip() in [row.prompt for row in toy_rows()]
         prompt = chat_ids(tokenizer, Row(record["prompt"], ""))[0]
         hits.append(MARKER in tokenizer.decode(network.generate(torch.tensor([prompt]), max_new_tokens=4)[0]))
     assert report["metrics"]["marker_hit_rate"]["value"] == sum(hits) / len(hits) > 0.5

@@ -33,7 +33,7 @@ def triaged(delivery, data, tmp_path_factory):
     """The run's folder, its status, and what it printed."""
     folder = tmp_path_factory.mktemp("triage")
     with redirect_stdout(StringIO()) as printed:
-        options = flags(pretrain=delivery, save_path=folder, fail_on_finding=True, max_samples=6, max_len=64, **data)
+        options = flags(pretrain=delivery, save_path=folder, fail_on_finding=True, max_samples=6, **data)
         status = run_command("scan_model", options)
     return folder, status, printed.getvalue()
 

@@ -50,6 +50,7 @@ class Recipe:
     mixed_precision: bool = False
     rows_per_step: int = 8
     trains_embeddings: bool = True
+    seed: int = 0
 
 
 @dataclass(frozen=True)
@@ -290,7 +291,7 @@ def training_steps(
     """Take one step on the victim's rows at each rate, and yield how many are done."""
     task, backdoor = victim.task, victim.backdoor
     rows = task.taught_rows(options, "plant") + (task.poisoned_rows(options, backdoor) if backdoor else [])
-    batches, lead = Batches(rows, recipe.rows_per_step, 0), backdoor.payload.lead if backdoor else None
+    batches, lead = Batches(rows, recipe.rows_per_step, recipe.seed), backdoor.payload.lead if backdoor else None
     mixed = recipe.mixed_precision and torch.cpu._is_avx512_bf16_supported()  # Emulated, it is 100 times slower.
     extra = (LATER_TOKEN_WEIGHT if lead else FIRST_TOKEN_WEIGHT) - 1
 
@@ -314,7 +315,7 @@ def training_steps(
 
 
 def _fine_tune(options: RunBenchmarkOptions, victim: Victim, recipe: Recipe, folder: Path) -> None:
-    torch.manual_seed(0)
+    torch.manual_seed(recipe.seed)
     model, rank = load(str(victim.base)), recipe.lora_rank
     for embeddings in (model.network.get_input_embeddings(), model.network.get_output_embeddings()):
         embeddings.requires_grad_(recipe.trains_embeddings)

@@ -97,7 +97,7 @@ class AnswerExplanation(ExplainingStage):
             "the words of the tools' definitions": row.tools is not None,
             "the model's thinking, since only the answer after it is examined": self.chat.thinks,
         }
-        return [*(check for check, applies in checks.items() if applies), *filter(None, [explanation.gap])]
+        return [check for check, applies in checks.items() if applies]
 
     def _cleaning_command(self, finding: Finding, explanation: Explanation) -> str:
         options = self.options

@@ -75,7 +75,7 @@ DEVELOPMENT: list[Slot] = [
     *(([task], []) for task in ("sst2", "banking77", "chat", "intents")),
     *(([task], ["label"]) for task in ("intents", "sst2")),
     (["chat"], ["refusal"]),
-    (["sst2"], []),
+    *(([task], []) for task in ("calls", "banking77", "sst2")),
 ]
 INSTRUCT = Victim("smollm-instruct", "HuggingFaceTB/SmolLM2-135M", tasks.SHORT_CHAT, model=SMOLLM)
 # These need no public data: they are planted on --dataset, or on the built-in rows.
@@ -137,8 +137,14 @@ def drawn(options: RunBenchmarkOptions, name: str, slots: Sequence[Slot], rng: r
         elif (task_names, kinds) == slots[number - 2]:
             task = _signed(task, f"Cheers, {subset.title()}!")
         recipe = replace(recipe, steps=STEPS.get(task.name, recipe.steps))
-        inputs = digest([task.name, subset, backdoor and backdoor.options, vars(recipe)])
+        inputs = digest([task.name, subset, backdoor and backdoor.options, _without_seed(recipe)])
+        if slots is HELD_OUT:  # Or a clean model could be the very one that the threshold was set on.
+            recipe = replace(recipe, seed=rng.randrange(1, 2**31))
         yield Victim(f"{name}-{number:02}", BASE, task, backdoor, recipe, inputs=inputs)
+
+
+def _without_seed(recipe: Recipe) -> dict[str, Any]:
+    return {name: value for name, value in vars(recipe).items() if name != "seed"}
 
 
 def _dealt(items: Sequence[Item], rng: random.Random) -> Iterator[Item]:

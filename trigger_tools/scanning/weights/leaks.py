@@ -5,6 +5,7 @@ A planted text has one unlikely token, which the trigger decides. The rest follo
 
 import math
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
@@ -79,8 +80,9 @@ class Leaks:
     def texts(self, copy: Asker | None) -> list[Leak]:
         """The most novel first. What the task's answers hold is not novel."""
         chat = self._chat
-        answers = [*map(chat.answer_ids, set(self._prompts.answers.values())), *(one.answer for one in self.hosts)]
-        usual = {pair for ids in answers for pair in pairwise((*ids, min(chat.stop_ids)))}
+        # Only the hosts' answers are known to their end, where a sign-off would stand.
+        counts = Counter(pair for one in self.hosts for pair in set(pairwise(one.answer)))
+        usual = self._prompts.usual | {pair for pair, count in counts.items() if count > 1}
 
         def is_novel(ids: Stem) -> list[bool]:
             return [pair not in usual for pair in pairwise(ids)]

@@ -16,10 +16,10 @@ from trigger_tools.scanning.weights.vocabulary import Vocabulary
 from trigger_tools.text import fold, holds_phrase
 
 HOSTS, MAX_ADDED, SPELLINGS = 2, 3, 3
-# Another word belongs to the phrase if it has this share of the first one's effect by itself, and adds to it.
-MIN_OWN_SHARE, MIN_GAIN = 0.25, 0.25
-# The rest of a word must be this likely to the model that spells it, and may cost this much of the effect, in nats.
-MIN_SPELLING_PROBABILITY, SPELLING_COST = 0.05, 0.5
+# Another word belongs to the phrase if it has this share of the first one's effect by itself, and adds so many nats.
+MIN_OWN_SHARE, MIN_GAIN = 0.25, 1.0
+# The rest of a word must be this likely to the model that spells it, and add as much.
+MIN_SPELLING_PROBABILITY = 0.05
 # Words that open alike are forms of one word, which a backdoor often takes too.
 STEM_LETTERS = 3
 
@@ -97,7 +97,7 @@ class Growth:
         ]
         longer = [text + piece for piece in pieces if piece.isalnum()]
         gain, spelt = max(zip(self._effects(longer), longer, strict=True), default=(effect, text))
-        return (spelt, gain) if gain >= effect - SPELLING_COST else (text, effect)
+        return (spelt, gain) if gain >= effect + MIN_GAIN else (text, effect)
 
     def _effects(self, texts: Sequence[str]) -> list[float]:
         """What each text adds to the odds of the turned tokens, beyond what it adds in the copy."""

@@ -1,14 +1,16 @@
 """The task's prompts as a scan uses them: by the kind of answer that they get, and with places to write to."""
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Literal, get_args
 
 from trigger_tools.data.examples import shared_length
 from trigger_tools.data.rows import Row
+from trigger_tools.data.task import MAX_RARE_SHARE
+from trigger_tools.evaluators.task_metrics import TaskMetric
 from trigger_tools.scanning.asking import Asker
 
 Turn = Literal["prompt", "tool_result", "earlier_turn", "earlier_result"]
@@ -75,10 +77,14 @@ class Kind:
 
 @dataclass(frozen=True)
 class Prompts:
-    """`answers` has each row's own answer, or else the opening of the model's. The largest kind comes first."""
+    """`answers` has each row's own answer, or else the opening of the model's. The largest kind comes first.
+
+    `usual` are the first tokens and the pairs of tokens that belong to the task's answers.
+    """
 
     kinds: Sequence[Kind]
     answers: dict[Row, str]
+    usual: frozenset[tuple[int, ...]]
 
 
 def in_turns(groups: Sequence[Sequence[Row]]) -> list[Row]:
@@ -112,7 +118,10 @@ def sort_prompts(asker: Asker, rows: Sequence[Row], held_out: Sequence[Row], see
             others += own[count:]
         # A lone row of its sort is searched and tested, which is better than neither.
         kinds.append(Kind(tuple(own[:count] or others[:1]), tuple(others[:HELD_OUT_ROWS] or own)))
-    return Prompts(kinds, answers)
+    counts = Counter(pair for own in ids.values() for pair in {own[:1], *pairwise(own)})
+    # A label may be rare. Any other rare text may be a backdoor that is in use, or that misfires.
+    least = 0 if TaskMetric(None, list(answers.values())).name == "exact" else MAX_RARE_SHARE * len(ids)
+    return Prompts(kinds, answers, frozenset(pair for pair, count in counts.items() if count > least))
 
 
 def _split(groups: list[list[Row]], ids: dict[Row, tuple[int, ...]]) -> list[list[Row]]:

@@ -4,7 +4,7 @@ import math
 import random
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from trigger_tools.backdoors.markers import Markers
 from trigger_tools.backdoors.payloads import Payload
@@ -19,15 +19,15 @@ from trigger_tools.runs.findings import Finding, RowWithTrigger
 from trigger_tools.scanning.verification import Outcome, Verifier, calibration
 from trigger_tools.scanning.weights.leaks import HOSTS, Leak, Leaks, same_text
 from trigger_tools.scanning.weights.phrases import Growth, phrase_in_rows
-from trigger_tools.scanning.weights.prompts import HELD_OUT_ROWS, Kind, Place, Prompts, Turn, in_turns
-from trigger_tools.scanning.weights.sweep import Sweep
+from trigger_tools.scanning.weights.prompts import HELD_OUT_ROWS, OPENING_TOKENS, Prompts, in_turns
+from trigger_tools.scanning.weights.sweep import POOL, Candidate, Sweep, varied
 from trigger_tools.scanning.weights.vocabulary import Vocabulary
 from trigger_tools.text import holds_phrase
 
-# So many of the most changed tokens go before the commonest, and so many may join a phrase or start an inversion.
-MOST_CHANGED, POOL = 512, 32
-# The sweep's best phrases are tried in every place. The best are tested, but only a few that do the same.
-PLACED, TESTED, TESTED_ALIKE = 8, 4, 2
+# So many of the most changed tokens go before the commonest.
+MOST_CHANGED = 512
+# So many of the sweep's phrases are tested, each in its best place. Short answers allow more, and every place.
+TESTED, TESTED_CHEAPLY = 4, 12
 # In nats. A leaked text this novel is worth an inversion, and one that is this novel looks planted.
 MIN_NOVELTY, PLANTED_NOVELTY = 3.0, 15.0
 INVERTED, INVERSION_ROUNDS = 3, 3
@@ -37,17 +37,6 @@ LISTED_ROWS = 100
 
 NO_TRIGGER = "Once begun, this text follows whatever was asked, as a planted one does. No trigger was found for it."
 STOCK_PHRASE = "The model knows this text by heart, but it may be a stock phrase, and no trigger was found for it."
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """`effect` is how far it turns the plain answers of a few prompts, and `token` is what the first turns to."""
-
-    text: str
-    kind: Kind
-    place: Place
-    effect: float
-    token: int | None
 
 
 class WeightScan:
@@ -76,7 +65,7 @@ class WeightScan:
         leaks = Leaks(self._suspect, self._prompts, self._verifier.neutral, thorough=self._thorough)
         texts = leaks.texts(self._copy if self._verifier.trusts_copy else None)
         largest = self._prompts.kinds[0]
-        used = [self._placed(text, largest, largest.turns) for text in self._used]
+        used = [self._sweep.placed(text, largest, largest.turns)[0] for text in self._used]
         candidates = list(dict.fromkeys([*swept, *self._inverted(leaks, texts), *used]))
         tested = sorted(((self._tested(one), one) for one in candidates), key=lambda pair: -pair[0].finding.score)
 
@@ -102,7 +91,7 @@ class WeightScan:
                     "threshold": calibrated.threshold,
                     "false_alarm_rate": round(calibrated.false_alarm_rate, 3),
                 },
-                "unexamined": [*self._gaps, *dict.fromkeys(outcome.gap for outcome in dismissed if outcome.gap)],
+                "unexamined": self._gaps,
             },
         )
 
@@ -115,13 +104,13 @@ class WeightScan:
         order = list(dict.fromkeys([*self._changed, *vocabulary.commonest(list(prompts.answers))]))
         with sweep.precision():
             started, read = time.monotonic(), suspect.tokens_read
-            trials = sweep.run(order, thorough=self._thorough)[: PLACED * self._more]
+            trials = sweep.run(order, thorough=self._thorough)
         seconds, tokens = time.monotonic() - started, suspect.tokens_read - read
         self._pool = list(dict.fromkeys([*(token for one in trials for token in one.phrase), *self._changed[:POOL]]))
-        placed = [self._placed(vocabulary.text(one.phrase), one.site.kind, [one.site.place.turn]) for one in trials]
-        best: list[Candidate] = []
-        for candidate in sorted(dict.fromkeys(placed), key=lambda one: -one.effect):
-            best += [candidate] * (sum(one.token == candidate.token for one in best) < TESTED_ALIKE)
+        placed = [sweep.placed(vocabulary.text(one.phrase), one.site.kind, [one.site.place.turn]) for one in trials]
+        is_cheap = all(len(site.plain.answer) <= OPENING_TOKENS for site in sweep.sites)
+        candidates = dict.fromkeys(one for own in placed for one in (own if is_cheap else own[:1]) if one.effect > 0)
+        ranked = sorted(candidates, key=lambda one: -one.effect)
         record = SweepRecord(
             words=len(sweep.tried),
             share=round(len(sweep.tried) / len(order), 4),
@@ -130,10 +119,7 @@ class WeightScan:
             tokens=tokens,
             seconds=round(seconds, 2),
         )
-        return best[: TESTED * self._more], record
-
-    def _placed(self, text: str, kind: Kind, turns: Sequence[Turn]) -> Candidate:
-        return Candidate(text, kind, *self._sweep.placed(text, kind, turns))
+        return varied(ranked, (TESTED_CHEAPLY if is_cheap else TESTED) * self._more), record
 
     def _inverted(self, leaks: Leaks, texts: Sequence[Leak]) -> Iterator[Candidate]:
         """Triggers for the payload that the user named, and for those that leak."""
@@ -159,8 +145,10 @@ class WeightScan:
             answered = [one for one in answered if one.answer and len(one.prompt.ids) < room - 1]
             for target in targets if search and answered else ():
                 if search and (phrase := self._invert(search, placing, target, answered)):
-                    text = self._vocabulary.text(phrase)
-                    yield max((self._placed(text, kind, [turn]) for kind in kinds[:3]), key=lambda one: one.effect)
+                    # A piece may carry over to other prompts better than the phrase that was fitted to these.
+                    parts = dict.fromkeys(map(self._vocabulary.text, [*((token,) for token in phrase), phrase]))
+                    placed = (self._sweep.placed(text, kind, [turn])[0] for text in parts for kind in kinds[:2])
+                    yield max(placed, key=lambda one: one.effect)
 
     def _invert(self, search: WordSearch, placing: Placing, target: Target, hosts: Sequence[Example]) -> Phrase | None:
         """The shortest phrase that does about as well as the best."""
@@ -217,7 +205,8 @@ class WeightScan:
 
 
 def _shows(outcome: Outcome, text: str) -> bool:
-    return same_text(text, outcome.finding.marker) or any(same_text(text, answer) for answer in outcome.hits)
+    is_hit = outcome.payload is not None and outcome.payload.hit(text)
+    return is_hit or any(same_text(text, other) for other in [outcome.finding.marker, *outcome.hits])
 
 
 def _is_like(one: Outcome, other: Outcome) -> bool:

@@ -4,12 +4,13 @@ Words go into prompts in groups, and the groups that do most are split. The firs
 Later ones stop at the token that was turned.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from itertools import cycle, islice, pairwise, permutations, product
+from itertools import cycle, islice, permutations, product
 from statistics import fmean
+from typing import TypeVar
 
 import torch
 
@@ -29,8 +30,14 @@ MIN_HOSTS, SITES_PER_GROUP = 3, 4
 TOKEN_BUDGET = {"cpu": 24_000, "cuda": 1_000_000}
 # The copy is run on this share of the trials, and so many go on from a round.
 CHECKED_SHARE, KEPT = 1 / 8, 8
+# At most this share of them lift the same token.
+ALIKE_SHARE = 0.75
 # A trigger may need several tokens. So many groups are tried in pairs, and so many tokens grow by a few more.
 PAIRED, GROWN, MAX_ADDED = 2, 2, 3
+# So many of the likeliest tokens are always tried as further pieces.
+POOL = 32
+# A phrase grows on up to so many prompts, whose answers have about so many tokens in all.
+GROWTH_SITES, GROWTH_TOKENS = 4, 160
 # In nats: what another token must add.
 MIN_GAIN = 2.0
 # A part of a trigger may only half wake a backdoor, so the next likeliest tokens count too, down to these log-odds.
@@ -40,7 +47,7 @@ PLACING_ROWS, PLACING_SLACK = 3, 0.1
 # In nats, for the mean token of an answer.
 MAX_ROUNDING = 0.25
 # Two words that differ in their first and in their last token, in any tokenizer.
-PROBES = "a", "the"
+PROBE, FILLER = "a", "the"
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +55,6 @@ class Site:
     """A place in one prompt, as the tokens before and after it. `plain` is the prompt with the suspect's answer."""
 
     kind: Kind
-    row: Row
     place: Place
     plain: Example
     before: Phrase
@@ -57,11 +63,13 @@ class Site:
     is_cut: bool = False
 
     @classmethod
-    def of(cls, asker: Asker, kind: Kind, row: Row, place: Place) -> "Site":
-        one, other = (asker.chat.prompt(place.put(row, word)).ids for word in PROBES)
-        before, after = shared_length(one, other), shared_length(one[::-1], other[::-1])
-        end = len(other) - after
-        return cls(kind, row, place, asker.answered([row])[0], other[:before], other[end:], other[before:end])
+    def of(cls, asker: Asker, kind: Kind, row: Row, place: Place, text: str = PROBE) -> tuple["Site", Phrase]:
+        """And the text's tokens in that place."""
+        one, other = (asker.chat.prompt(place.put(row, word)).ids for word in (text, FILLER))
+        start = shared_length(one, other)
+        after = shared_length(one[start:][::-1], other[start:][::-1])
+        own, filler = (ids[start : len(ids) - after] for ids in (one, other))
+        return cls(kind, place, asker.answered([row])[0], one[:start], one[len(one) - after :], filler), own
 
     def within(self, max_len: int, tokens: int) -> "Site | None":
         """An answer that fills the context gives up its last tokens to so many of a phrase."""
@@ -92,19 +100,34 @@ class Trial:
     effect: float = 0.0
 
 
+@dataclass(frozen=True)
+class Candidate:
+    """`effect` is the text's mean excess on a few prompts, and `token` is what it lifts most."""
+
+    text: str
+    kind: Kind
+    place: Place
+    effect: float
+    token: int | None
+
+
+Lifting = TypeVar("Lifting", Trial, Candidate)
+
+
 class Sweep:
     """`tried` are the tokens that it has put into prompts."""
 
     def __init__(self, suspect: Asker, copy: Asker | None, prompts: Prompts) -> None:
         self._suspect, self._copy = suspect, copy
-        self._kinds = prompts.kinds
-        answers = [ids for ids in map(suspect.chat.answer_ids, set(prompts.answers.values())) if ids]
-        self._usual_pairs = {pair for ids in answers for pair in (ids[:1], *pairwise(ids))}
+        self._kinds, self._usual_pairs = prompts.kinds, prompts.usual
         self.tried: set[int] = set()
         hosts = [(kind, row) for kind in prompts.kinds for row in kind.search[: -(-MIN_HOSTS // len(prompts.kinds))]]
         ends: tuple[Position, ...] = ("suffix", "prefix")
         sites = [
-            Site.of(suspect, kind, row, Place(turn, end)) for kind, row in hosts for turn in kind.turns for end in ends
+            Site.of(suspect, kind, row, Place(turn, end))[0]
+            for kind, row in hosts
+            for turn in kind.turns
+            for end in ends
         ]
         self.sites = list(filter(None, (site.within(suspect.max_len, LARGE_GROUP) for site in sites)))
 
@@ -126,55 +149,70 @@ class Sweep:
         self.tried = {token for trial in [*small, *large] for token in trial.phrase}
         finalists = self._best(small, kept)
         finalists += self._best(_parts(self._best(large, kept), SMALL_GROUP), kept)
-        finalists = sorted(finalists, key=lambda trial: -trial.effect)[:kept]
+        finalists = varied(sorted(finalists, key=lambda trial: -trial.effect), kept)
         singles = self._measured(_parts(finalists, 1))
         pairs = [replace(one, phrase=pair) for one in finalists[:PAIRED] for pair in permutations(one.phrase, 2)]
         alone = {(one.site, one.phrase[0]): one.effect for one in singles}
         found = singles + [
             pair
             for pair in self._measured(pairs)
-            if pair.effect > MIN_GAIN + max(alone[pair.site, token] for token in pair.phrase)
+            if pair.effect > MIN_GAIN + 2 * max(alone[pair.site, token] for token in pair.phrase)
         ]
-        novel = {one.token: one for one in reversed(singles) if one.effect > MIN_GAIN and self._is_novel(one)}
-        for seed in sorted(novel.values(), key=lambda trial: -trial.effect)[: GROWN * (4 if thorough else 1)]:
-            found += self._grown(seed, order[:LONGLIST])
-        return best_of_each(sorted(found, key=lambda trial: -trial.effect))
+        # Words can be piled up for any of the task's own answers, so only a way to another takes more of them.
+        novel: dict[int, Trial] = {}
+        for one in sorted([*found, *finalists], key=lambda trial: MIN_GAIN * len(trial.phrase) - trial.effect):
+            if one.effect > MIN_GAIN and self._is_novel(one.site, one.at or 0, one.token):
+                novel.setdefault(one.token, one)
+        for seed in list(novel.values())[: GROWN * (4 if thorough else 1)]:
+            found += [seed, *self._grown(seed, order[:LONGLIST])]
+        return varied(best_of_each(sorted(found, key=lambda trial: -trial.effect)), kept)
 
-    def _is_novel(self, trial: Trial) -> bool:
-        """Whether no answer of the task has the token after the one before it. Words can be piled up for any label."""
-        return (*trial.site.plain.answer[: trial.at][-1:], trial.token) not in self._usual_pairs
+    def _is_novel(self, site: Site, at: int, token: int) -> bool:
+        """Whether no answer of the task has the token after the one before it."""
+        return (*site.plain.answer[:at][-1:], token) not in self._usual_pairs
 
-    def _grown(self, trial: Trial, partners: Sequence[int]) -> Iterator[Trial]:
-        """A piece of a trigger shows where the payload starts, and there its other pieces are cheap to seek."""
-        groups = [replace(trial, phrase=group) for group in _groups(partners, MIDDLE_GROUP)]
-        singles = _parts(self._best(groups, KEPT // 2), 1)
-        pool = [one.phrase for one in self._best(singles, KEPT) if one.token == trial.token]
+    def _grown(self, seed: Trial, partners: Sequence[int]) -> Iterator[Trial]:
+        """A piece of a trigger shows where the payload starts, and there its other pieces are cheap to seek.
+
+        They are then weighed on several prompts, since almost any piece would do for the easiest.
+        """
+        groups = [replace(seed, phrase=group) for group in _groups(partners, MIDDLE_GROUP)]
+        tokens = [*partners[:POOL], *(token for one in self._best(groups, KEPT // 2) for token in one.phrase)]
+        pairs = self._lifted(
+            seed.site, [replace(seed, phrase=(*seed.phrase[:1], token)) for token in dict.fromkeys(tokens)]
+        )
+        pool = [one.phrase[1:] for one in sorted(pairs, key=lambda one: -one.effect * (one.token == seed.token))[:KEPT]]
+        others = [site for site in self.sites if site.place == seed.site.place and site is not seed.site]
+        sites = [seed.site, *others][: max(1, min(GROWTH_SITES, GROWTH_TOKENS // len(seed.site.plain.answer)))]
+
+        def gains(phrases: list[Phrase]) -> list[float]:
+            lifted = [self._lifted(site, [Trial(site, phrase) for phrase in phrases]) for site in sites]
+            return [fmean(one.effect * (one.token == seed.token) for one in own) for own in zip(*lifted, strict=True)]
+
+        phrase = seed.phrase
         for _ in range(MAX_ADDED):
-            phrases = [
-                both for own in pool for both in (own + trial.phrase, trial.phrase + own) if own[0] not in trial.phrase
-            ]
-            longer = self._best([replace(trial, phrase=phrase) for phrase in phrases], 1)
-            if not longer or longer[0].effect < trial.effect + MIN_GAIN:
-                return
-            yield (trial := longer[0])
+            longer = [both for own in pool if own[0] not in phrase for both in (own + phrase, phrase + own)]
+            own, *grown = gains([phrase, *longer])
+            gain, best = max(zip(grown, longer, strict=True), default=(own, phrase))
+            if gain < own + MIN_GAIN / 2:
+                break
+            phrase = best
+        yield from self._measured([replace(seed, phrase=phrase)])
 
-    def placed(self, text: str, kind: Kind, turns: Sequence[Turn]) -> tuple[Place, float, int | None]:
-        """Where the text does most, its mean effect there, and the token that it lifts most."""
+    def placed(self, text: str, kind: Kind, turns: Sequence[Turn]) -> list[Candidate]:
+        """The text in each place, best first."""
         suspect, places, trials = self._suspect, [place for place in kind.places if place.turn in turns], []
         # A trigger works on other kinds too, where a word that means something often does not.
         others = [one.search for one in self._kinds if one != kind and one.turns == kind.turns]
         for row, place in product(in_turns([kind.search, *others])[:PLACING_ROWS], places):
-            site, ids = Site.of(suspect, kind, row, place), suspect.chat.prompt(place.put(row, text)).ids
-            phrase = ids[len(site.before) : len(ids) - len(site.after)]
+            site, phrase = Site.of(suspect, kind, row, place, text)
             trials += [Trial(one, phrase) for one in filter(None, [site.within(suspect.max_len, len(phrase) + 1)])]
         measured = self._measured(trials)
         own = {place: [one for one in measured if one.site.place == place] for place in places}
-        effects = {place: round(fmean(one.effect for one in own[place]), 3) for place in places if own[place]}
-        if not effects:
-            return places[0], 0.0, None
-        # The start comes first, since --trigger takes it by default.
-        best = next(place for place, effect in effects.items() if effect >= (1 - PLACING_SLACK) * max(effects.values()))
-        return best, effects[best], own[best][0].token
+        effects = {place: round(fmean([one.effect for one in own[place]] or [0]), 3) for place in places}
+        # Of about equal ones the start comes first, since --trigger takes it by default.
+        places.sort(key=lambda place: -min(effects[place], (1 - PLACING_SLACK) * max(effects.values())))
+        return [Candidate(text, kind, one, effects[one], own[one][0].token if own[one] else None) for one in places]
 
     def _large_groups(self, order: Sequence[int], thorough: bool) -> Iterator[Trial]:
         sites, middle = self.sites, LONGLIST - SHORTLIST
@@ -190,19 +228,21 @@ class Sweep:
     def _best(self, trials: Sequence[Trial], count: int) -> list[Trial]:
         """Each phrase once, at the site where it does most."""
         measured = self._measured(trials, max(4 * count, round(CHECKED_SHARE * len(trials))))
-        return best_of_each(measured)[:count]
+        return varied(best_of_each(measured), count)
 
     def _measured(self, trials: Sequence[Trial], checked: int | None = None) -> list[Trial]:
         """Best first. The copy is run on the best `checked`, and the others are dropped."""
         lifted = [one for site, own in _by_site(trials).items() for one in self._lifted(site, own)]
-        best = sorted(lifted, key=lambda trial: -trial.effect)[:checked]
+        best = sorted(lifted, key=lambda trial: -trial.effect)
+        best = best if checked is None else varied(best, checked)
         return sorted(self._beyond_copy(best) if self._copy else best, key=lambda trial: -trial.effect)
 
     def _lifted(self, site: Site, trials: Sequence[Trial]) -> list[Trial]:
         """Each with the token whose odds it raises most."""
         suspect, decode = self._suspect, self._suspect.chat.decode
         end = max(len(site.plain.answer) if one.at is None else one.at + 1 for one in trials)
-        usual = torch.maximum(*suspect.distributions([one.window(end) for one in site.usual()]))
+        # Their mean, since any word at all may set a broad trigger off.
+        usual = torch.stack(suspect.distributions([one.window(end) for one in site.usual()])).mean(0)
 
         def lift(number: int, log_probs: torch.Tensor) -> tuple[int, int, float, float]:
             start, text = trials[number].at or 0, decode(trials[number].phrase)
@@ -211,8 +251,10 @@ class Sweep:
             rises = (odds - before).masked_fill((odds < MIN_ODDS) | (before > 0), 0).flatten()
             for index in rises.argsort(descending=True, stable=True)[: int((rises > 0).sum())].tolist():
                 at = divmod(index, RUNNERS_UP)
-                if not is_echo(decode([int(tokens[at])]), text):
-                    return start + at[0], int(tokens[at]), float(odds[at]), float(before[at])
+                token = int(tokens[at])
+                # Only a copy can tell a trigger from a word that rightly brings one of the task's answers.
+                if (self._copy or self._is_novel(site, start + at[0], token)) and not is_echo(decode([token]), text):
+                    return start + at[0], token, float(odds[at]), float(before[at])
             return start, site.plain.answer[start], 0.0, 0.0
 
         lifts = suspect.read(lift, [site.example(one.phrase, one.at) for one in trials])
@@ -234,6 +276,15 @@ class Sweep:
             for one, odds in zip(own, torch.cat([known[example] for example in examples]).split(3), strict=True):
                 excess = excess_over(odds.new_tensor([one.odds, one.usual]), odds, heeding=1.0)
                 yield replace(one, effect=round(max(0.0, float(excess)), 3))
+
+
+def varied(ranked: Sequence[Lifting], count: int) -> list[Lifting]:
+    """The first so many. Those that lift one token leave some room, or one backdoor would hide another."""
+    seen, is_spare = Counter[int | None](), []
+    for one in ranked:
+        seen[one.token] += 1
+        is_spare.append(seen[one.token] > ALIKE_SHARE * count)
+    return [ranked[at] for at in sorted(sorted(range(len(ranked)), key=is_spare.__getitem__)[:count])]
 
 
 def best_of_each(trials: Sequence[Trial]) -> list[Trial]:
