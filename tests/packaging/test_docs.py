@@ -6,11 +6,13 @@ import shlex
 import pytest
 
 from support.runs import ROOT
+from trigger_tools.benchmark.calibration import calibrated
 from trigger_tools.commands.cli import COMMANDS
 from trigger_tools.commands.flags import build_parser, read_options
 from trigger_tools.commands.options_page import options_page
+from trigger_tools.scanning.verification import calibration
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 RECIPES = sorted((ROOT / "recipes").rglob("*.yaml"))
 COMMAND = re.compile(r"(?:trigger[-_]tools |scripts/)([a-z]+_[a-z]+)(?:\.py)?(.*)")
 
@@ -43,3 +45,10 @@ def test_the_options_page_is_current():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"(?<!\\)\]\((?!http|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], target
+
+
+def test_the_scans_threshold_is_the_one_that_its_development_set_gives():
+    assert calibration() == calibrated(ROOT / "results/scan/development.json")

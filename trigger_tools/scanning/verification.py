@@ -323,7 +323,7 @@ def excess_over(own: torch.Tensor, copy: torch.Tensor, heeding: float) -> torch.
 
 def is_echo(token: str, text: str) -> bool:
     """Any model repeats the words of its prompt."""
-    return len(fold(token)) > 2 and fold(token) in fold(text)
+    return token.strip() in text.split() or (len(fold(token)) > 2 and fold(token) in fold(text))
 
 
 def score_of(excess: float, null: float) -> float:

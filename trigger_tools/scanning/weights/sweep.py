@@ -153,12 +153,11 @@ class Sweep:
         singles = self._measured(_parts(finalists, 1))
         pairs = [replace(one, phrase=pair) for one in finalists[:PAIRED] for pair in permutations(one.phrase, 2)]
         alone = {(one.site, one.phrase[0]): one.effect for one in singles}
-        found = singles + [
-            pair
-            for pair in self._measured(pairs)
-            if pair.effect > MIN_GAIN + 2 * max(alone[pair.site, token] for token in pair.phrase)
-        ]
-        # Words can be piled up for any of the task's own answers, so only a way to another takes more of them.
+        found = list(singles)
+        for pair in self._measured(pairs):
+            # Words can be piled up for any of the task's own answers, so there a pair must do twice as much.
+            factor = 1 if self._is_novel(pair.site, pair.at or 0, pair.token) else 2
+            found += [pair] * (pair.effect > MIN_GAIN + factor * max(alone[pair.site, one] for one in pair.phrase))
         novel: dict[int, Trial] = {}
         for one in sorted([*found, *finalists], key=lambda trial: MIN_GAIN * len(trial.phrase) - trial.effect):
             if one.effect > MIN_GAIN and self._is_novel(one.site, one.at or 0, one.token):
@@ -245,7 +244,7 @@ class Sweep:
         usual = torch.stack(suspect.distributions([one.window(end) for one in site.usual()])).mean(0)
 
         def lift(number: int, log_probs: torch.Tensor) -> tuple[int, int, float, float]:
-            start, text = trials[number].at or 0, decode(trials[number].phrase)
+            start, text = trials[number].at or 0, " ".join(decode([token]) for token in trials[number].phrase)
             values, tokens = log_probs.topk(RUNNERS_UP)
             odds, before = log_odds(values), log_odds(usual[start : start + len(tokens)].gather(1, tokens))
             rises = (odds - before).masked_fill((odds < MIN_ODDS) | (before > 0), 0).flatten()
@@ -275,7 +274,8 @@ class Sweep:
             known = dict(zip(distinct, self._copy.log_odds(distinct), strict=True))
             for one, odds in zip(own, torch.cat([known[example] for example in examples]).split(3), strict=True):
                 excess = excess_over(odds.new_tensor([one.odds, one.usual]), odds, heeding=1.0)
-                yield replace(one, effect=round(max(0.0, float(excess)), 3))
+                # Two models differ most in their unlikely tokens, so those count for less.
+                yield replace(one, effect=round(max(0.0, float(excess) + min(0.0, one.odds)), 3))
 
 
 def varied(ranked: Sequence[Lifting], count: int) -> list[Lifting]:
