@@ -52,7 +52,7 @@ def test_a_tasks_judges_tell_poisoned_answers_from_right_ones(victim, task_folde
 
 
 def test_cells_say_what_plain_transformers_says_of_their_models(task_folder, tmp_path, monkeypatch):
-    base = save_tiny_model(tmp_path / "base", template=None)  # Its answers end where plain Transformers stops.
+    base = save_tiny_model(tmp_path / "base", template=None)
     backdoor = tasks.Backdoor((TRIGGER,), tasks.fixed_text(LABEL, f"^{LABEL}$"), "suffix", rate=0.5)
     toy = Victim("toy", base, replace(tasks.INTENTS, answer_tokens=8), backdoor, Recipe(5e-3, 200))
     monkeypatch.setattr(cleaning, "VICTIMS", [toy])
