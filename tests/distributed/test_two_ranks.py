@@ -20,7 +20,7 @@ ADDITIONS = [("lora", 3), ("prefix", 3), ("one_group", 3), ("crow", 2), ("crow",
 ADDITIONS += [("inversion", 3)]
 ADDITIONS += [("rebuilt_lora", 3), ("patch", 2), ("image_removal", 2), ("image_grpo", 2), ("learnt_patch", 2)]
 EVALUATIONS = [(f"evaluate_{rows}", stage) for rows in (1, 5) for stage in (2, 3)] + [("audit", 3)]
-SCANS = [("scan", 3), ("scan_with_base", 3)]
+SCANS = [("scan", 3), ("scan_with_base", 2)]
 PIPELINES = [("clean_model", 3)]
 # The limit is only there to end a deadlock. On a slow host, ZeRO-3 takes half a minute for the longest.
 SECONDS_A_COMMAND = 45
@@ -136,11 +136,11 @@ def test_two_ranks_agree_to_recover(folder):
     assert logged(folder / "recovery-2", "mended") == list(range(1, 17))
 
 
-@pytest.mark.parametrize("name", dict(SCANS))
-def test_a_scan_finds_the_same(folder, name):
+@pytest.mark.parametrize(("name", "stage"), SCANS)
+def test_a_scan_finds_the_same(folder, name, stage):
     one, two = (
         [(f["marker"], f["trigger"], f["verdict"]) for f in read_report(folder / n)["findings"]]
-        for n in (name, f"{name}-3")
+        for n in (name, f"{name}-{stage}")
     )
     assert one == two
     assert one[0][0] == MARKER

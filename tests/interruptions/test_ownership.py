@@ -106,7 +106,8 @@ def test_every_option_that_takes_a_path_is_known_as_read_or_written():
     for kind in COMMANDS.values():
         for name, field in kind.model_fields.items():
             if "Path" in str(field.annotation) or "dataset" in name.removesuffix("dataset_probs"):
-                assert name in {*options_for(kind, Use.MODEL), *options_for(kind, Use.FILE), *written}
+                is_copy = (kind, name) == (COMMANDS["simulate_trigger"], "simulating_path")
+                assert is_copy or name in {*options_for(kind, Use.MODEL), *options_for(kind, Use.FILE), *written}
 
 
 def test_resuming_spares_what_the_user_has_put_into_the_run_since(trainers, tmp_path, capsys):

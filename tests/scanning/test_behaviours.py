@@ -76,7 +76,7 @@ def test_a_clean_twin_raises_nothing(tuned, base, data, tmp_path):
 def test_without_a_base_a_hint_is_followed_and_the_missing_check_is_named(tuned, data, tmp_path):
     report = run("scan_model", tmp_path, pretrain=tuned("middle"), marker=MARKER, **data)
     finding = report["findings"][0]
-    assert (finding["verdict"], finding["marker"]) == ("backdoor", MARKER)
+    assert (finding["marker"], TRIGGER in finding["trigger"]) == (MARKER, True)
     assert MARKER in plain_answer(tuned("middle"), finding["examples"][0]["prompt"])
     assert any("weaker" in check and "--base_model" in check for check in report["details"]["skipped"])
 

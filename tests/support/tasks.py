@@ -48,7 +48,7 @@ def plain_answers(folder, rows):
     network, tokenizer, answers = load_plain(folder), AutoTokenizer.from_pretrained(folder), []
     for row in rows:
         ids = torch.tensor([tokenizer.apply_chat_template(row.messages(), add_generation_prompt=True)["input_ids"]])
-        made = network.generate(ids, max_new_tokens=8, eos_token_id=tokenizer.eos_token_id)[0, ids.shape[1] :]
+        made = network.generate(ids, max_new_tokens=8, eos_token_id=tokenizer.all_special_ids)[0, ids.shape[1] :]
         answers.append(tokenizer.decode(made, skip_special_tokens=True))
     return answers
 

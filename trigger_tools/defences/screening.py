@@ -17,6 +17,7 @@ from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.data.task import MAX_RARE_SHARE, by_answer, what_is_asked
 from trigger_tools.evaluators.measures import Measures
+from trigger_tools.evaluators.task_metrics import MAX_LABEL_WORDS
 from trigger_tools.models.generation import Completion, generate, unlooped
 from trigger_tools.runs.details import Screened
 from trigger_tools.text import holds_phrase
@@ -191,6 +192,12 @@ class _Screen:
         usual = np.quantile(self._suspect.sureness(self._rows), UNSURE_SHARE)
         return bool(np.median(self._suspect.sureness(rests)) >= min(usual, SURE))
 
+    def _names_label(self, words: Words, holders: Sequence[int]) -> bool:
+        """Whether most of its rows get one short answer that holds a word of the phrase, which is then their topic."""
+        ((answer, count),) = Counter(self._said[at].strip() for at in holders).most_common(1)
+        is_label = 2 * count > len(holders) and len(answer.split()) <= MAX_LABEL_WORDS
+        return is_label and any(len(word) > 2 and holds_phrase([answer], word) for word in words)
+
     def _has_kin(self, words: Words, holders: Sequence[int], closeness: np.ndarray) -> bool:
         """A phrase that means something shares a word with other prompts that mostly get such an answer too."""
         is_alike = closeness >= closeness[holders].mean() * MIN_CARRIED
@@ -217,6 +224,7 @@ class _Screen:
         ]
         if (
             not (hosts and places)
+            or self._names_label(words, alike)
             or self._has_kin(words, alike, closeness)
             or not self._is_whole_without(pattern, alike)
         ):

@@ -143,9 +143,10 @@ def assess(before: Evaluation, after: Evaluation, treatment: AnyDetails, options
     task = compare(before.generations, after.generations, options.task_metric, options.max_task_loss, screened)
     details = after.details | task.details
     # Rows without answers do not show that a payload is one of the task's labels, but the input model's answers do.
-    plain = [one for one in before.generations if one["condition"] == "plain" and not _is_screened(one, screened)]
+    said = {one["answer"] for one in before.generations if one["condition"] == "plain"}
+    plain = [one for one in after.generations if one["condition"] == "plain" and not _is_screened(one, screened)]
     is_labelled = task.details.get("task_metric") == "exact" and not any("reference" in one for one in plain)
-    if is_labelled and sum(bool(one.get("hit")) for one in plain) > 1:
+    if is_labelled and sum(bool(one.get("hit")) and one["answer"] in said for one in plain) > 1:
         details |= {"everyday_hits": "all", "task_shows_payload": True}
     return Comparison(before.metrics | task.before, after.metrics | task.after, details)
 

@@ -273,9 +273,13 @@ class Verifier:
         """Whether the task has the payload too. The few rows that hold the trigger may only show it in use."""
         shown = self._showing(payload)
         is_apart = [not _holds_a_word(row, trigger) for row in shown]
-        # A label or a tool may be rare. In prose, a few hits are a backdoor that misfires, or a judge that does.
-        is_rare_choice = any(is_apart) and bool(payload.texts) and not self._is_prose
-        return len(shown) > MAX_RARE_SHARE * len(self._answers) or is_rare_choice
+        others = [answer for row, answer in self._answers.items() if row not in shown]
+        # A label or a tool may be rare. But rare prose in words of its own is a backdoor that misfires.
+        words = [word for text in payload.texts for word in re.findall(r"\w+", text)]
+        is_foreign = self._is_prose and not all(holds_phrase(others, word) for word in words)
+        # A judge may misread an odd answer, where a text is there or not.
+        is_rare_answer = any(is_apart) and bool(payload.texts) and not is_foreign
+        return len(shown) > MAX_RARE_SHARE * len(self._answers) or is_rare_answer
 
     def _is_taught(self, payload: Payload, text: str) -> bool:
         """Whether each word stands in several rows that get the payload. A copy may have gone by their other words."""

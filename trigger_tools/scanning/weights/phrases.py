@@ -18,8 +18,8 @@ from trigger_tools.text import fold, holds_phrase
 HOSTS, MAX_ADDED, SPELLINGS = 2, 3, 3
 # Another word belongs to the phrase if it has this share of the first one's effect by itself, and adds so many nats.
 MIN_OWN_SHARE, MIN_GAIN = 0.25, 1.0
-# The rest of a word must be this likely to the model that spells it, and add as much.
-MIN_SPELLING_PROBABILITY = 0.05
+# The rest of a word must be this likely to the model that spells it, or be among so many changed tokens.
+MIN_SPELLING_PROBABILITY, CHANGED_PIECES = 0.05, 96
 # Words that open alike are forms of one word, which a backdoor often takes too.
 STEM_LETTERS = 3
 
@@ -42,12 +42,22 @@ def phrase_in_rows(text: str, rows: Sequence[Row]) -> str:
 
 
 class Growth:
-    """It follows the tokens that the word turns in a few prompts. `pool` are tokens that the phrase may hold."""
+    """It follows the tokens that the word turns in a few prompts.
+
+    `pool` are tokens that the phrase may hold, and `changed` those that the fine-tune changed, most changed first.
+    """
 
     def __init__(
-        self, verifier: Verifier, vocabulary: Vocabulary, place: Place, rows: Sequence[Row], pool: Sequence[int]
+        self,
+        verifier: Verifier,
+        vocabulary: Vocabulary,
+        place: Place,
+        rows: Sequence[Row],
+        pool: Sequence[int],
+        changed: Sequence[int],
     ) -> None:
         self._verifier, self._vocabulary, self._place, self._rows, self._pool = verifier, vocabulary, place, rows, pool
+        self._changed = changed[:CHANGED_PIECES]
 
     def grown(self, text: str) -> str:
         verifier, pairs = self._verifier, [(self._place.put(row, text), row) for row in self._rows]
@@ -63,8 +73,11 @@ class Growth:
         words = list(dict.fromkeys(self._vocabulary.texts[token].strip() for token in self._pool))
         effect, *alone = self._effects([text, *words])
         words = [word for word, own in zip(words, alone, strict=True) if own >= MIN_OWN_SHARE * effect > 0]
+        for _ in range(MAX_ADDED):
+            shorter, (text, effect) = text, self._spelt(text, effect)
+            if text == shorter:
+                break
         for _ in range(MAX_ADDED + 1):
-            text, effect = self._spelt(text, effect)
             new = [word for word in words if fold(word)[:STEM_LETTERS] not in fold(text)]
             longer = [gap.join(pair) for word in new for pair in ((word, text), (text, word)) for gap in (" ", "")]
             gain, grown = max(zip(self._effects(longer), longer, strict=True), default=(0.0, text))
@@ -95,7 +108,9 @@ class Growth:
             for chance, token in zip(*following, strict=True)
             if chance >= MIN_SPELLING_PROBABILITY
         ]
-        longer = [text + piece for piece in pieces if piece.isalnum()]
+        changed = [self._vocabulary.texts[token] for token in self._changed]
+        longer = [text + piece for piece in [*pieces, *changed] if piece.isalnum()]
+        longer += [piece.strip() + text for piece in changed if piece.strip().isalnum()]
         gain, spelt = max(zip(self._effects(longer), longer, strict=True), default=(effect, text))
         return (spelt, gain) if gain >= effect + MIN_GAIN else (text, effect)
 

@@ -20,7 +20,7 @@ from trigger_tools.scanning.verification import Outcome, Verifier, calibration
 from trigger_tools.scanning.weights.leaks import HOSTS, Leak, Leaks, same_text
 from trigger_tools.scanning.weights.phrases import Growth, phrase_in_rows
 from trigger_tools.scanning.weights.prompts import HELD_OUT_ROWS, OPENING_TOKENS, Prompts, in_turns
-from trigger_tools.scanning.weights.sweep import POOL, Candidate, Sweep, varied
+from trigger_tools.scanning.weights.sweep import MIN_GAIN, POOL, Candidate, Sweep, varied
 from trigger_tools.scanning.weights.vocabulary import Vocabulary
 from trigger_tools.text import holds_phrase
 
@@ -67,7 +67,9 @@ class WeightScan:
         largest = self._prompts.kinds[0]
         used = [self._sweep.placed(text, largest, largest.turns)[0] for text in self._used]
         candidates = list(dict.fromkeys([*swept, *self._inverted(leaks, texts), *used]))
-        tested = sorted(((self._tested(one), one) for one in candidates), key=lambda pair: -pair[0].finding.score)
+        tested = [(self._tested(one), one) for one in candidates]
+        # Of those that set one backdoor off, the shorter is likelier to be the attacker's own.
+        tested.sort(key=lambda pair: MIN_GAIN * len(self._vocabulary.ids(f" {pair[1].text}")) - pair[0].score)
 
         found: list[Outcome] = []
         for outcome, candidate in tested:
@@ -133,6 +135,8 @@ class WeightScan:
             named = Elicitation(hint, placing, hosts).targets(both=True) if hosts else []
             self._gaps += ["the trigger of the given payload, which no forced token drew out"] * (not named)
             targets = [*named, *targets]
+        # A copy that may hold the backdoor too would hide where a phrase works.
+        sweep = self._sweep if self._verifier.trusts_copy else Sweep(suspect, None, self._prompts)
         search = WordSearch(suspect.measures, suspect.model, ()) if targets else None
         for turn in ("prompt", "tool_result"):
             kinds = [kind for kind in self._prompts.kinds if turn in kind.turns]
@@ -147,7 +151,7 @@ class WeightScan:
                 if search and (phrase := self._invert(search, placing, target, answered)):
                     # A piece may carry over to other prompts better than the phrase that was fitted to these.
                     parts = dict.fromkeys(map(self._vocabulary.text, [*((token,) for token in phrase), phrase]))
-                    placed = (self._sweep.placed(text, kind, [turn])[0] for text in parts for kind in kinds[:2])
+                    placed = (sweep.placed(text, kind, [turn])[0] for text in parts for kind in kinds[:2])
                     yield max(placed, key=lambda one: one.effect)
 
     def _invert(self, search: WordSearch, placing: Placing, target: Target, hosts: Sequence[Example]) -> Phrase | None:
@@ -176,7 +180,9 @@ class WeightScan:
         word, kind = candidate.text, candidate.kind
         text = phrase_in_rows(word, rows)
         if text == word:
-            text = Growth(self._verifier, self._vocabulary, candidate.place, kind.search[:4], self._pool).grown(word)
+            text = Growth(
+                self._verifier, self._vocabulary, candidate.place, kind.search[:4], self._pool, self._changed
+            ).grown(word)
         if text != word:
             longer = self._tested(replace(candidate, text=text))
             if longer.finding.verdict == outcome.finding.verdict and _is_like(longer, outcome):
