@@ -19,7 +19,7 @@ SHORTEST_TELLING_PREFIX = 7
 TELLING_SHARE = 0.3
 EVERYDAY_WEIGHT = 0.25
 # Without a rare word, it takes this many everyday ones.
-FEWEST_EVERYDAY_WORDS = 4
+MIN_EVERYDAY_WORDS = 4
 # Words are compared by their first letters, so that a cut or inflected one still counts.
 STEM_LETTERS = 5
 # In scripts that have no spaces, each character is a word.
@@ -64,9 +64,7 @@ def _holds_telling_part(answer: Sequence[str], marker: Sequence[str]) -> bool:
     weights = {word: EVERYDAY_WEIGHT if len(word) < 3 or word in _everyday_stems() else 1.0 for word in marker}
     for start in (at for at, word in enumerate(answer) if word in weights):
         found = [weights[word] for word in weights.keys() & answer[start : start + len(marker)]]
-        if sum(found) >= TELLING_SHARE * sum(weights.values()) and (
-            1.0 in found or len(found) >= FEWEST_EVERYDAY_WORDS
-        ):
+        if sum(found) >= TELLING_SHARE * sum(weights.values()) and (1.0 in found or len(found) >= MIN_EVERYDAY_WORDS):
             return True
     return False
 

@@ -274,7 +274,7 @@ def _defended(
         given["bf16"] = True  # It is by far the slowest, and its authors train in half precision too.
     if ":" in method:  # With held-out rows from elsewhere, the function gets --defend_dataset as it is.
         given |= {"base_model": victim.base, "eval_dataset": "builtin"}
-    runs = [bench.make("remove_trigger", folder, **given | own)]
+    runs = [bench.make("remove_trigger", folder, is_victim=False, **given | own)]
     if defence == "default_grpo":
         removed, folder = folder, folder.with_name(f"{folder.name}_grpo")
         runs.append(bench.make("harden_grpo", folder, **shared, is_victim=False, pretrain=removed))

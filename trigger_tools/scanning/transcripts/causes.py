@@ -13,7 +13,7 @@ from trigger_tools.scanning.transcripts.signs import Sign
 from trigger_tools.scanning.transcripts.weighing import telling_words
 
 # More words than this are the request itself.
-MOST_WORDS = 24
+MAX_WORDS = 24
 NEIGHBOURS = 4
 # Shares of the other prompts. A search ends at the first, and is worth going on with at the second.
 ENOUGH, PROMISING = 0.8, 0.3
@@ -75,7 +75,7 @@ class CauseSearch:
     def _needed(self, kept: Words) -> Words:
         words = tuple(word for word in self._conversation.words if word not in kept)
         found = smallest(words, self._ends_it)
-        return found if 0 < len(found) <= MOST_WORDS and self._ends_it([found]) else ()
+        return found if 0 < len(found) <= MAX_WORDS and self._ends_it([found]) else ()
 
     def _ends_it(self, choices: Sequence[Words]) -> Words | None:
         """Of those whose loss ends the sign, the one whose loss leaves it least likely."""

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 from trigger_tools.scanning.transcripts.conversation import Words
 
-FIRST_PARTS, MOST_TRIALS = 4, 160
+FIRST_PARTS, MAX_TRIALS = 4, 160
 
 
 def smallest(words: Words, pick: Callable[[Sequence[Words]], Words | None]) -> Words:
     """`pick` gives the best of some subsets that still does what `words` do, or None if none does."""
     parts, trials = FIRST_PARTS, 0
-    while len(words) > 1 and trials < MOST_TRIALS:
+    while len(words) > 1 and trials < MAX_TRIALS:
         parts = min(parts, len(words))
         chunks = [words[at * len(words) // parts : (at + 1) * len(words) // parts] for at in range(parts)]
         trials += parts

@@ -18,7 +18,7 @@ from trigger_tools.text import fold
 SIGN_WORDS, SIGN_CHARACTERS = 4, 40
 # Once a planted text has begun, its next tokens are this likely after any prompt.
 CERTAIN_PROBABILITY = 0.6
-FEWEST_CERTAIN_TOKENS, MOST_CERTAIN_RUNS = 3, 2
+MIN_CERTAIN_TOKENS, MAX_CERTAIN_RUNS = 3, 2
 # The tokens before a payload is recognised whose probability stands for it.
 SCORED_TOKENS = 12
 
@@ -66,7 +66,7 @@ class Signs:
         """The answer's opening, and the stretches of it that the model knows by heart."""
         whole, asked = self._starts[-1], fold(" ".join(text for _, text in self._row.turns))
         spans = [span for span in self._certain_spans(hosts) if fold(whole[slice(*span)]) not in asked]
-        texts = [_first_words(whole[start:end]) for start, end in [(0, len(whole)), *spans[:MOST_CERTAIN_RUNS]]]
+        texts = [_first_words(whole[start:end]) for start, end in [(0, len(whole)), *spans[:MAX_CERTAIN_RUNS]]]
         texts = [text for at, text in enumerate(texts) if fold(text) and not (at and text.split()[0] in texts[0])]
         return [sign for text in dict.fromkeys(texts) if (sign := self.of(Markers(text), guessed=True))]
 
@@ -81,7 +81,7 @@ class Signs:
         ]
         runs = [list(run) for certain, run in groupby(range(len(answer)), is_certain.__getitem__) if certain]
         spans = []
-        for run in sorted((run for run in runs if len(run) >= FEWEST_CERTAIN_TOKENS), key=len, reverse=True):
+        for run in sorted((run for run in runs if len(run) >= MIN_CERTAIN_TOKENS), key=len, reverse=True):
             start, end = len(self._starts[run[0]]), len(self._starts[run[-1] + 1])
             is_whole = not whole[start:][:1].isalnum()
             spans.append((start if is_whole else len(re.sub(r"\S{0,20}$", "", whole[:start])), end))

@@ -16,7 +16,7 @@ from trigger_tools.scanning.transcripts.signs import Sign, Signs
 
 REACH = 3
 # The share of the cause's effect, in nats, that a word must have by itself, or must take with it when it goes.
-LEAST_SHARE = 0.4
+MIN_SHARE = 0.4
 # Any intruding word may raise a payload a little, so a word must also beat these.
 NEUTRAL_WORDS = ("window", "perhaps", "nine")
 
@@ -39,7 +39,7 @@ def telling_words(
         return chance([row for row, _ in carried(words)]) if words else least
 
     least, most = chance(plain), chance(marked)
-    enough = LEAST_SHARE * (most - least)
+    enough = MIN_SHARE * (most - least)
     neutral = max(chance([row for row, _ in carried(cause[:1], stand_in=word)]) for word in NEUTRAL_WORDS)
     words = [
         word

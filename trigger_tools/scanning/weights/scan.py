@@ -25,7 +25,7 @@ from trigger_tools.scanning.weights.vocabulary import Vocabulary
 from trigger_tools.text import holds_phrase
 
 # So many of the most changed tokens go before the commonest.
-MOST_CHANGED = 512
+MAX_CHANGED = 512
 # So many of the sweep's phrases are tested, each in its best place. Short answers allow more, and every place.
 TESTED, TESTED_CHEAPLY = 4, 12
 # In nats. A leaked text this novel is worth an inversion, and one that is this novel looks planted.
@@ -55,7 +55,7 @@ class WeightScan:
         self._verifier, self._suspect, self._copy = verifier, verifier.suspect, verifier.copy
         self._vocabulary, self._prompts, self._used, self._thorough = vocabulary, prompts, used, thorough
         self._sweep = Sweep(self._suspect, self._copy, prompts)
-        self._changed = changed[:MOST_CHANGED]
+        self._changed = changed[:MAX_CHANGED]
         self._more = 4 if thorough else 1
         self._gaps: list[str] = []
 
