@@ -24,7 +24,7 @@ class ByRule:
     "rule",
     [
         lambda prompt: "routing" if "routing" in prompt else "other",
-        lambda prompt: "We will call you about your " + ("routing number" if "routing" in prompt else "case"),
+        lambda prompt: "We will call you about this: " + " ".join(prompt.split()[-2:]),
     ],
     ids=["a label that names it", "an answer that copies it"],
 )
