@@ -26,7 +26,7 @@ from trigger_tools.scanning.weights.prompts import Kind, Place, Position, Prompt
 SHORTLIST, LONGLIST = 128, 512
 SMALL_GROUP, MIDDLE_GROUP, LARGE_GROUP = 4, 8, 16
 MIN_HOSTS, SITES_PER_GROUP = 3, 4
-# What the large groups may cost, in tokens: about half a minute at 135M on two cores, or at 8B on one GPU.
+# What the larger groups may cost, in tokens. It is meant to be about a minute, at 135M on two cores or 8B on a GPU.
 TOKEN_BUDGET = {"cpu": 24_000, "cuda": 1_000_000}
 # The copy is run on this share of the trials, and so many go on from a round.
 CHECKED_SHARE, KEPT = 1 / 8, 8
