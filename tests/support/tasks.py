@@ -46,9 +46,10 @@ def write_conversations(path, conversations, **columns):
 
 def plain_answers(folder, rows):
     network, tokenizer, answers = load_plain(folder), AutoTokenizer.from_pretrained(folder), []
+    stops = network.generation_config.eos_token_id or tokenizer.eos_token_id
     for row in rows:
         ids = torch.tensor([tokenizer.apply_chat_template(row.messages(), add_generation_prompt=True)["input_ids"]])
-        made = network.generate(ids, max_new_tokens=8, eos_token_id=tokenizer.all_special_ids)[0, ids.shape[1] :]
+        made = network.generate(ids, max_new_tokens=8, eos_token_id=stops)[0, ids.shape[1] :]
         answers.append(tokenizer.decode(made, skip_special_tokens=True))
     return answers
 
