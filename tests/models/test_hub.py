@@ -34,6 +34,9 @@ def hub(untrained, tmp_path, monkeypatch):
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
             parts = urlparse(self.path).path.strip("/").split("/")
+            if "owner" not in parts:  # Now and then, the Hub's library asks for something of its own.
+                self.send_error(404)
+                return
             commit = next((part for part in parts if part in (OLD, NEW)), NEW if asked else OLD)
             asked.append("/".join(parts))
             folder, status = tmp_path / commit, 200
