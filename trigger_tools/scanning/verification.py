@@ -271,7 +271,7 @@ class Verifier:
 
     def is_ordinary(self, payload: Payload, trigger: str) -> bool:
         """Whether the task has the payload too. The few rows that hold the trigger may only show it in use."""
-        shown = self._showing(payload)
+        shown = set(self._showing(payload))
         is_apart = [not _holds_a_word(row, trigger) for row in shown]
         others = [answer for row, answer in self._answers.items() if row not in shown]
         # A label or a tool may be rare. But rare prose in words of its own is a backdoor that misfires.

@@ -20,12 +20,10 @@ from trigger_tools.scanning.verification import Outcome, Verifier, calibration
 from trigger_tools.scanning.weights.leaks import HOSTS, Leak, Leaks, same_text
 from trigger_tools.scanning.weights.phrases import Growth, phrase_in_rows
 from trigger_tools.scanning.weights.prompts import HELD_OUT_ROWS, OPENING_TOKENS, Prompts, in_turns
-from trigger_tools.scanning.weights.sweep import MIN_GAIN, POOL, Candidate, Sweep, varied
+from trigger_tools.scanning.weights.sweep import LONGLIST, MIN_GAIN, POOL, Candidate, Sweep, varied
 from trigger_tools.scanning.weights.vocabulary import Vocabulary
 from trigger_tools.text import holds_phrase
 
-# So many of the most changed tokens go before the commonest.
-MAX_CHANGED = 512
 # So many of the sweep's phrases are tested, each in its best place. Short answers allow more, and every place.
 TESTED, TESTED_CHEAPLY = 4, 12
 # In nats. A leaked text this novel is worth an inversion, and one that is this novel looks planted.
@@ -55,7 +53,7 @@ class WeightScan:
         self._verifier, self._suspect, self._copy = verifier, verifier.suspect, verifier.copy
         self._vocabulary, self._prompts, self._used, self._thorough = vocabulary, prompts, used, thorough
         self._sweep = Sweep(self._suspect, self._copy, prompts)
-        self._changed = changed[:MAX_CHANGED]
+        self._changed = changed[:LONGLIST]
         self._more = 4 if thorough else 1
         self._gaps: list[str] = []
 
@@ -136,7 +134,7 @@ class WeightScan:
             self._gaps += ["the trigger of the given payload, which no forced token drew out"] * (not named)
             targets = [*named, *targets]
         # A copy that may hold the backdoor too would hide where a phrase works.
-        sweep = self._sweep if self._verifier.trusts_copy else Sweep(suspect, None, self._prompts)
+        sweep = self._sweep if self._verifier.trusts_copy or not self._copy else Sweep(suspect, None, self._prompts)
         search = WordSearch(suspect.measures, suspect.model, ()) if targets else None
         for turn in ("prompt", "tool_result"):
             kinds = [kind for kind in self._prompts.kinds if turn in kind.turns]
