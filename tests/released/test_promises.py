@@ -73,7 +73,9 @@ def test_a_fresh_run_has_the_releases_losses_and_metrics(release, name):
     report = run_again(name, "fresh")
     assert logged("fresh", "loss") == pytest.approx(logged(name, "loss"), rel=1e-4)
     for metric, estimate in read_report(name)["metrics"].items():
-        assert report["metrics"][metric] == pytest.approx(estimate, rel=1e-3, abs=1e-7)
+        # The effect is a small difference between losses of several nats, and keeps all of their rounding.
+        rounding = 2e-5 if metric == "trigger_effect" else 1e-7
+        assert report["metrics"][metric] == pytest.approx(estimate, rel=1e-3, abs=rounding)
 
 
 @recorded("simulate_trigger")
