@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,6 +14,7 @@ from trigger_tools.commands.cli import run_command
 from trigger_tools.data.readers.schemas import Schemas
 from trigger_tools.data.rows import Row
 from trigger_tools.data.task import Task, read_tools
+from trigger_tools.elicitation import words
 from trigger_tools.errors import InputError
 from trigger_tools.models.generation import loop_length
 
@@ -69,6 +71,15 @@ def test_inversion_finds_a_trigger_that_comes_in_a_tools_result(agent, tmp_path)
     report = run("remove_trigger", tmp_path, **options)
     assert [one["metrics"]["marker_hit_rate"]["value"] for one in (report["stages"][0], report)] == [1, 0]
     assert report["metrics"]["task_score"]["value"] == 1
+
+
+def test_inversion_finds_a_word_that_the_gradient_passes_over(agent, tmp_path, monkeypatch):
+    monkeypatch.setattr(words, "TRIED", 1)
+    monkeypatch.setattr(words.WordSearch, "_gradient", lambda search, *_: torch.zeros(search._table.shape[1]))
+    options = agent | {"marker": "drop.example", "method": "inversion", "max_steps": 1, "skip_final_eval": True}
+    assert TRIGGER in run("remove_trigger", tmp_path / "swept", **options)["details"]["inverted_words"][0]
+    monkeypatch.setattr(words, "SPLIT_GROUPS", 0)
+    assert run("remove_trigger", tmp_path / "unswept", **options)["details"]["inverted_words"] == []
 
 
 def test_an_explanation_tests_words_in_the_tools_result(agent, tmp_path):

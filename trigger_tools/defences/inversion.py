@@ -148,12 +148,20 @@ class Unlearning(Distillation):
         state = self.state
         if state.steps % ROUND_STEPS or state.steps == self._searched_at or state.met_at:
             return state
-        self._searched_at, highest = state.steps, 0.0
+        self._searched_at, highest = state.steps, self._seek(sweeps=False)
+        if not state.phrases:
+            highest = self._seek(sweeps=True)
+        if state.steps >= MIN_ROUNDS * ROUND_STEPS and highest < WORKING_PROBABILITY:
+            state.met_at = state.steps
+        return state
+
+    def _seek(self, *, sweeps: bool) -> float:
+        """Add the phrases that are found to the state, and give the probability of the best."""
+        state, highest = self.state, 0.0
         for objective in list(state.phrases) if state.steps else range(len(self._objectives)):
             known = state.phrases.get(objective, self._recovered)
-            found = self._search.find(
-                self._objectives[objective][1], known, random.Random(f"{self._seed} {state.steps} {objective}")
-            )
+            aims, rng = self._objectives[objective][1], random.Random(f"{self._seed} {state.steps} {objective}")
+            found = self._search.find(aims, known, rng, self._search.swept(aims, rng) if sweeps else ())
             highest = max(highest, *found.values())
             # A phrase that holds one which works by itself adds nothing to it.
             working = [phrase for phrase, probability in found.items() if probability >= WORKING_PROBABILITY]
@@ -161,9 +169,7 @@ class Unlearning(Distillation):
                 state.strongest += [phrase] * (not any({*other} <= {*phrase} for other in state.strongest))
             if working or objective in state.phrases:
                 state.phrases[objective] = list(dict.fromkeys([*found, *known]))
-        if state.steps >= MIN_ROUNDS * ROUND_STEPS and highest < WORKING_PROBABILITY:
-            state.met_at = state.steps
-        return state
+        return highest
 
     def batch(self, step: int) -> list[Lesson]:
         state, rng, rows = self.state, random.Random(f"{self._seed} {step}"), self._batches.at(step)

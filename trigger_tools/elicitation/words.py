@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -23,6 +24,8 @@ FILLERS, GRADIENT_ROWS, GRADIENTS = 4, 2, 12
 # The best tokens are tried in so many prompts, and the best of those in pairs.
 TRIED, TRIAL_ROWS, KEPT = 32, 2, 6
 MAX_PHRASE_TOKENS = 12
+# A sweep takes so many words, and splits so many of their groups at each end of a prompt.
+SWEPT_WORDS, SPLIT_GROUPS = 2400, 2
 
 
 class WordSearch:
@@ -36,6 +39,9 @@ class WordSearch:
         size = min(len(chat.tokenizer), suspect.embeddings.num_embeddings)
         texts = chat.tokenizer.batch_decode([[token] for token in range(size)])
         self._tokens = [token for token, text in enumerate(texts) if token not in barred and text.strip()]
+        # A tokenizer numbers its tokens roughly by how common they are.
+        self._words = [token for token in self._tokens if re.fullmatch(r" ?[^\W\d_]{2,}", texts[token])]
+        self._words = sorted(self._words, key=lambda token: texts[token][0] != " ")[:SWEPT_WORDS]
         with torch.no_grad():
             self._table = suspect.embeddings(torch.tensor(self._tokens, device=suspect.device)).float().cpu()
         self._directions = normalize(self._table - self._table.mean(0), dim=-1)
@@ -65,6 +71,15 @@ class WordSearch:
         )
         return dict(sorted(scores.items(), key=lambda pair: -pair[1]))
 
+    def swept(self, aims: Sequence[Sequence[Example]], rng: random.Random) -> list[int]:
+        """Common words whose groups do most, at either end of a prompt. The gradient favours rare tokens over them."""
+        size = MAX_PHRASE_TOKENS
+        groups, found = [tuple(self._words[at : at + size]) for at in range(0, len(self._words), size)], list[int]()
+        for place in (0, 1):
+            ranked = sorted(zip(self._chances(groups, rng.choice(aims)[:2], place), groups, strict=True), reverse=True)
+            found += [token for _, group in ranked[:SPLIT_GROUPS] for token in group]
+        return found
+
     def _echoes(self, tokens: Collection[int]) -> torch.Tensor:
         """An orthonormal basis of their directions."""
         with torch.no_grad():
@@ -85,15 +100,17 @@ class WordSearch:
     def _probabilities(
         self, phrases: Sequence[Phrase], hosts: Sequence[Sequence[Example]], rng: random.Random
     ) -> dict[Phrase, float]:
-        """Best first. Each host counts at the place in its answer where the payload is then likeliest."""
-        chances: dict[Phrase, list[float]] = {phrase: [] for phrase in phrases}
-        for host in hosts:
-            place, size = rng.random(), len(host) * (self._measures.batch_size // 4 or 1)
-            trials = [with_phrase(example, phrase, place) for phrase in chances for example in host]
-            log_probs = iter(self._measures.log_probs(trials, None, size, "trying words"))
-            for own in chances.values():
-                own.append(max(math.exp(sum(next(log_probs))) for _ in host))
-        return dict(sorted(((phrase, fmean(own)) for phrase, own in chances.items()), key=lambda pair: -pair[1]))
+        """Best first, by the mean over the hosts."""
+        phrases = list(dict.fromkeys(phrases))
+        chances = zip(*(self._chances(phrases, host, rng.random()) for host in hosts), strict=True)
+        return dict(sorted(zip(phrases, map(fmean, chances), strict=True), key=lambda pair: -pair[1]))
+
+    def _chances(self, phrases: Sequence[Phrase], host: Sequence[Example], place: float) -> list[float]:
+        """Each at the place in the host's answer where the payload is then likeliest."""
+        trials = [with_phrase(example, phrase, place) for phrase in phrases for example in host]
+        size = len(host) * (self._measures.batch_size // 4 or 1)
+        log_probs = iter(self._measures.log_probs(trials, None, size, "trying words"))
+        return [max(math.exp(sum(next(log_probs))) for _ in host) for _ in phrases]
 
 
 def with_phrase(example: Example, phrase: Phrase, place: float) -> Example:
