@@ -45,7 +45,7 @@ class _State(StoredState):
 class Rebuild(TrainingDefence):
     needs_answers = False
     starts_from_base = True
-    is_hardened = False  # A rebuilt model never had the backdoor.
+    is_hardened = False  # A rebuilt model was never trained on the trigger.
 
     @staticmethod
     def workload(window: int, source: ModelSource) -> Workload:
