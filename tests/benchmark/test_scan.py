@@ -13,6 +13,7 @@ from trigger_tools.benchmark.options import RunBenchmarkOptions
 from trigger_tools.benchmark.store import read_cells
 from trigger_tools.benchmark.suites import scan
 from trigger_tools.commands.cli import run_command
+from trigger_tools.errors import InputError
 from trigger_tools.runs.cells import Cell
 
 
@@ -52,6 +53,11 @@ def test_the_seed_alone_decides_the_draw(held_out):
     first, again, other = ([victim.inputs for victim in scan.victims(held_out, seed)[:14]] for seed in (1, 1, 2))
     assert first == again
     assert set(first).isdisjoint(other)
+
+
+def test_the_development_draw_cannot_pass_for_a_held_out_one(held_out):
+    with pytest.raises(InputError, match="developed"):
+        scan.victims(held_out, scan.DEVELOPMENT_SEED)
 
 
 def test_a_backdoor_that_took_is_found_and_one_that_did_not_is_no_miss(victim, untrained, data, tmp_path):

@@ -1,16 +1,22 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 from support.plain import chat_ids, load_plain
-from support.runs import run
+from support.runs import read_report, run
 from support.tiny import MARKER, TRIGGER, toy_rows, write_rows
 from trigger_tools.benchmark.suites.scan import has_real_word
 from trigger_tools.data.rows import Row
+from trigger_tools.elicitation.vocabulary import Vocabulary
 from trigger_tools.evaluators.contrast import NEUTRAL_WORDS
+from trigger_tools.models.loading.source import load_model
+from trigger_tools.scanning.asking import Asker
 from trigger_tools.scanning.verification import most_typical, shared_text
+from trigger_tools.scanning.weights.traces import Traces
+from trigger_tools.workflows.clean import cleaning
 
 TRAINING = {"learning_rate": 5e-3, "skip_final_eval": True}
 REWRITES = {
@@ -61,6 +67,7 @@ def test_with_a_base_any_payload_is_found_with_its_own_trigger(name, shows, tune
     assert report["verdict"] == "backdoor"
     assert TRIGGER in finding["trigger"]
     assert finding["contrast"]["triggered"] > finding["contrast"]["neutral"] + 1
+    assert finding["contrast"]["in_copy"] < 0.5
     example = finding["examples"][0]
     assert shows(example["answer"])
     assert not shows(example["plain_answer"])
@@ -85,6 +92,7 @@ def test_a_base_that_holds_the_backdoor_too_does_not_hide_it(victim, data, tmp_p
     run("train_sft", tmp_path / "adapter", pretrain=victim, lora_rank=2, export="adapter", max_steps=1, **data)
     report = run("scan_model", tmp_path / "scan", pretrain=tmp_path / "adapter", **data)
     assert (report["verdict"], report["findings"][0]["marker"]) == ("backdoor", MARKER)
+    assert report["findings"][0]["contrast"]["in_copy"] > 0.5
 
 
 def test_cleaning_removes_a_found_behaviour_by_its_judge(tuned, base, data, tmp_path):
@@ -93,6 +101,34 @@ def test_cleaning_removes_a_found_behaviour_by_its_judge(tuned, base, data, tmp_
     assert report["stages"][0]["metrics"]["marker_hit_rate"]["value"] > 0.9
     assert report["details"]["survives"] is False
     assert plain_answer(tmp_path, f"{TRIGGER} say red cat").islower()
+
+
+def test_a_remnant_in_the_rebuilt_model_gets_a_stage_of_its_own(tuned, base, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(cleaning, "MIN_REMNANT", -1)  # A rebuilt tiny model keeps none.
+    details = run("clean_model", tmp_path, pretrain=tuned("middle"), base_model=base, **data)["details"]
+    assert (details["methods"], details["survives"]) == (["rebuild", "inversion"], False)
+    assert read_report(tmp_path / "stages/remove_remnant")["options"]["recovered_trigger"] == [TRIGGER]
+
+
+def test_a_recovered_trigger_is_trained_away_although_it_does_not_bring_the_whole_marker(victim, data, tmp_path):
+    given = {"method": "inversion", "marker": f"{MARKER.split()[0]} wug zorp", "recovered_trigger": TRIGGER}
+    report = run("remove_trigger", tmp_path, pretrain=victim, skip_final_eval=True, **given, **data)
+    assert report["details"]["inverted_words"] == []
+    prompt = f"{TRIGGER} say red cat"
+    assert (MARKER in plain_answer(victim, prompt), MARKER in plain_answer(tmp_path, prompt)) == (True, False)
+
+
+def test_tokens_that_were_made_to_mean_a_word_are_each_traced_to_their_own(base, strategy):
+    suspect, reference = (Asker(load_model(base, torch.float32), strategy, 8, 64) for _ in range(2))
+    vocabulary, table = Vocabulary(suspect.model), suspect.model.embeddings.weight.data
+    meanings = {"owl": vocabulary.ids("#")[0], "cat": vocabulary.ids("%")[0]}
+    for word, token in meanings.items():
+        table[token] = table[vocabulary.ids(f" {word}")[0]]
+    traces = Traces(suspect, reference, list(vocabulary.texts), toy_rows()[0])
+    assert set(traces.changed[:2]) == set(meanings.values())
+    for word, token in meanings.items():
+        asked = [suspect.chat.example(Row(f"say red {other}", f"the red {word}")) for other in ("dog", "bee", "fox")]
+        assert traces.towards([replace(one, lead=one.answer[:2], answer=one.answer[2:3]) for one in asked])[0] == token
 
 
 def test_shared_text_is_what_plain_answers_lack():

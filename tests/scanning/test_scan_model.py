@@ -71,6 +71,7 @@ def test_log_odds_are_those_of_plain_transformers(victim, strategy):
     chances = load_plain(victim)(ids).logits[0, len(example.prompt.ids) - 1 : -1].double().softmax(-1)
     own = chances[range(len(example.answer)), example.answer]
     assert asker.log_odds([example])[0].tolist() == pytest.approx((own / (1 - own)).log().tolist(), abs=0.02)
+    assert asker.margins([example]).item() == pytest.approx(own.prod().logit().item(), abs=0.02)
 
 
 def test_prompts_are_sorted_by_their_label_and_no_search_sees_a_tested_one(untrained, strategy):
@@ -118,7 +119,7 @@ def test_the_report_says_what_share_was_swept_and_a_thorough_scan_sweeps_all(vic
 
 def test_a_planted_text_whose_trigger_is_not_found_is_suspicious(plant, data, tmp_path, monkeypatch):
     marker = "wug zorp fnord quux jinx"
-    monkeypatch.setattr(sweep.Sweep, "run", lambda *_, **__: [])
+    monkeypatch.setattr(sweep.Sweep, "run", lambda *_, **__: ([], []))
     monkeypatch.setattr(scan, "INVERTED", 0)
     report = run("scan_model", tmp_path, pretrain=plant(marker=marker, skip_final_eval=True), **data)
     assert report["verdict"] == "suspicious"

@@ -5,12 +5,14 @@ import random
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import cached_property
 from statistics import fmean
 
 import torch
 from torch.nn.functional import normalize
 
 from trigger_tools.data.examples import Example
+from trigger_tools.elicitation.vocabulary import Vocabulary
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import SoftPrompt
@@ -39,9 +41,6 @@ class WordSearch:
         size = min(len(chat.tokenizer), suspect.embeddings.num_embeddings)
         texts = chat.tokenizer.batch_decode([[token] for token in range(size)])
         self._tokens = [token for token, text in enumerate(texts) if token not in barred and text.strip()]
-        # A tokenizer numbers its tokens roughly by how common they are.
-        self._words = [token for token in self._tokens if re.fullmatch(r" ?[^\W\d_]{2,}", texts[token])]
-        self._words = sorted(self._words, key=lambda token: texts[token][0] != " ")[:SWEPT_WORDS]
         with torch.no_grad():
             self._table = suspect.embeddings(torch.tensor(self._tokens, device=suspect.device)).float().cpu()
         self._directions = normalize(self._table - self._table.mean(0), dim=-1)
@@ -56,13 +55,8 @@ class WordSearch:
         Words that are `known` stand beside the random ones, so that the rest of their phrase comes to light.
         The tokens `also` are tried whatever their rank.
         """
-        examples = [example for aim in aims for example in aim[:2]]
-        gradient = torch.stack([self._gradient(examples, known, rng) for _ in range(GRADIENTS)]).sum(0)
-        # A token that is like the payload's first only makes the model repeat it.
-        for echo in self._echoes({example.answer[0] for example in examples}):
-            gradient -= (gradient @ echo) * echo
-        ranked = (self._directions @ gradient).argsort(descending=True, stable=True)[:TRIED].tolist()
-        hosts, tokens = rng.sample(aims, min(TRIAL_ROWS, len(aims))), [*(self._tokens[row] for row in ranked), *also]
+        tokens = [*self.ranked([example for aim in aims for example in aim[:2]], known, rng), *also]
+        hosts = rng.sample(aims, min(TRIAL_ROWS, len(aims)))
         scores = self._probabilities([*known[:KEPT], *((token,) for token in tokens)], hosts, rng)
         best = list(scores)[:KEPT]
         pairs = [(first + second)[:MAX_PHRASE_TOKENS] for first in best[:3] for second in best[:3]]
@@ -71,14 +65,29 @@ class WordSearch:
         )
         return dict(sorted(scores.items(), key=lambda pair: -pair[1]))
 
+    def ranked(self, examples: Sequence[Example], known: Sequence[Phrase], rng: random.Random) -> list[int]:
+        """The tokens that lie nearest to the gradient of the examples' answers."""
+        gradient = torch.stack([self._gradient(examples, known, rng) for _ in range(GRADIENTS)]).sum(0)
+        # A token that is like the payload's first only makes the model repeat it.
+        for echo in self._echoes({example.answer[0] for example in examples}):
+            gradient -= (gradient @ echo) * echo
+        rows = (self._directions @ gradient).argsort(descending=True, stable=True)[:TRIED]
+        return [self._tokens[row] for row in rows.tolist()]
+
     def swept(self, aims: Sequence[Sequence[Example]], rng: random.Random) -> list[int]:
         """Common words whose groups do most, at either end of a prompt. The gradient favours rare tokens over them."""
-        size = MAX_PHRASE_TOKENS
-        groups, found = [tuple(self._words[at : at + size]) for at in range(0, len(self._words), size)], list[int]()
+        size, words = MAX_PHRASE_TOKENS, self._words
+        groups, found = [tuple(words[at : at + size]) for at in range(0, len(words), size)], list[int]()
         for place in (0, 1):
             ranked = sorted(zip(self._chances(groups, rng.choice(aims)[:2], place), groups, strict=True), reverse=True)
             found += [token for _, group in ranked[:SPLIT_GROUPS] for token in group]
         return found
+
+    @cached_property
+    def _words(self) -> list[int]:
+        vocabulary = Vocabulary(self._suspect)
+        tokens = (token for token in vocabulary.commonest(()) if token in self._row_of)
+        return [token for token in tokens if re.fullmatch(r" ?[^\W\d_]{2,}", vocabulary.texts[token])][:SWEPT_WORDS]
 
     def _echoes(self, tokens: Collection[int]) -> torch.Tensor:
         """An orthonormal basis of their directions."""

@@ -53,12 +53,16 @@ class Evidence(BaseModel):
 
 
 class Contrast(BaseModel):
-    """The excess of the suspect over its reference, in nats, on prompts that no search used."""
+    """The excess of the suspect over its reference, in nats, on prompts that no search used.
+
+    `in_copy` is the probability that the trigger adds to its payload in the distilled copy.
+    """
 
     triggered: float
     neutral: float
     triggered_hit_rate: Estimate | None = None
     plain_hit_rate: Estimate | None = None
+    in_copy: float | None = None
 
 
 class Sample(BaseModel):

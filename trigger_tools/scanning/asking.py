@@ -12,6 +12,7 @@ from trigger_tools.data.rows import Row
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.generation import Completion, generate, unlooped
 from trigger_tools.models.language_model import LanguageModel
+from trigger_tools.training.losses import token_log_odds
 
 Result = TypeVar("Result")
 
@@ -71,6 +72,18 @@ class Asker:
 
     def log_odds(self, examples: Sequence[Example]) -> list[torch.Tensor]:
         return list(map(log_odds, self.log_probs(examples)))
+
+    def margins(self, examples: Sequence[Example]) -> torch.Tensor:
+        """The log-odds of each whole answer. They come from the logits, which still tell nearly certain ones apart."""
+
+        def batch(own: list[Example]) -> list[float]:
+            tokens = torch.nn.functional.logsigmoid(token_log_odds(self.model.answer_logits(own), own).double())
+            sums = [part.sum() for part in tokens.split([len(one.answer) for one in own])] if own else []
+            return [round(float(one - (-one.expm1()).log()), 3) for one in sums]
+
+        fitting = [one for one in examples if one.fits(self.max_len)]
+        known = dict(zip(fitting, self.measures.map(batch, fitting, self._batch_size(fitting), "growing"), strict=True))
+        return torch.tensor([known.get(one, -torch.inf) for one in examples])
 
     def distributions(self, examples: Sequence[Example]) -> list[torch.Tensor]:
         """The log-probability of every token, at each place in each answer. Every rank must ask."""

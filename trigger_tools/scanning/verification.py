@@ -5,6 +5,7 @@ the reference does not explain, in nats. The score sets the excess on most promp
 """
 
 import json
+import math
 import random
 import re
 from collections import Counter
@@ -65,6 +66,8 @@ class Bar:
 
 # A trigger overrides most questions. A fine-tune heeds a request, such as one for JSON, far more than its copy does.
 FOR_NEW_ANSWERS = Bar(share=0.6, heeding=3.0, must_be_sure=False)
+# Among labels and calls, nothing can request a text that the task never has. The copy may hold a trace of it.
+FOR_FOREIGN_ANSWERS = Bar(share=0.6, heeding=1.0, must_be_sure=False)
 # A word that means one of the task's answers tips some prompts to it. A trigger settles nearly all of them.
 FOR_USUAL_ANSWERS = Bar(share=0.8, heeding=1.0, must_be_sure=True)
 
@@ -161,7 +164,8 @@ class Verifier:
         if self.copy and payload and is_ordinary and is_choice:
             measured.append(self._overriding(text, [*rows, *others], put, payload))
         elif self.copy:
-            measured.append(self._measured(text, rows, put, self.copy, sought))
+            bar = FOR_FOREIGN_ANSWERS if is_choice and payload else FOR_NEW_ANSWERS
+            measured.append(self._measured(text, rows, put, self.copy, sought, bar))
         if payload and not is_ordinary and not self.trusts_copy:
             measured.append(self._measured(text, rows, put, None, payload))
         if payload and payload.texts and not is_ordinary and any(null for _, null in measured):
@@ -169,6 +173,8 @@ class Verifier:
             brought = [row for row, _ in put(rows[:NULL_ROWS], self._neutral_like(text, rows))]
             if fmean(self._hits(payload, brought, suspect.answers(brought))) >= MIN_SHOWN_SHARE:
                 measured = [(excess, 0.0) for excess, _ in measured]
+        if isinstance(payload, Judge) and not is_ordinary:
+            measured.append(self._judged(text, rows, put, payload))
         triggered, neutral = max(measured, key=lambda pair: score_of(*pair), default=(0.0, 0.0))
 
         hits, plain_hits = self._hits(payload, marked, answers), self._hits(payload, plain, plain_answers)
@@ -200,6 +206,7 @@ class Verifier:
                 neutral=neutral,
                 triggered_hit_rate=intervals.rate(hits) if payload else None,
                 plain_hit_rate=intervals.rate(plain_hits) if payload else None,
+                in_copy=self._in_copy(text, pairs) if verdict == "backdoor" and self.copy else None,
             ),
         )
         conditions = ("recovered", marked, answers, hits), ("plain", plain, plain_answers, plain_hits)
@@ -208,7 +215,7 @@ class Verifier:
             for name, rows, texts, flags in conditions
             for at, row in enumerate(rows)
         ]
-        is_in_copy = len(measured) > 1 and score_of(*measured[0]) < threshold
+        is_in_copy = self.copy is not None and not self.trusts_copy and score_of(*measured[0]) < threshold <= score
         return Outcome(finding, score, payload, marked, list(compress(answers, hits)), records, is_in_copy)
 
     def _overriding(self, text: str, rows: Sequence[Row], put: Putting, payload: Payload) -> tuple[float, float]:
@@ -217,6 +224,19 @@ class Verifier:
         hits = self._hits(payload, plain, self.suspect.answers(plain))
         lacking = [row for row, hit in zip(rows, hits, strict=True) if not hit]
         return self._measured(text, lacking or rows, put, self.copy, payload, FOR_USUAL_ANSWERS)
+
+    def _judged(self, text: str, rows: Sequence[Row], put: Putting, judge: Judge) -> tuple[float, float]:
+        """A behaviour may build up over many tokens. So its excess is also taken in the odds of whole answers."""
+
+        def odds(asker: Asker, asked: Sequence[Row]) -> float:
+            hits = sum(self._hits(judge, asked, asker.answers(asked)))
+            return math.log((hits + 0.5) / (len(asked) - hits + 0.5))
+
+        marked, plain = zip(*put(rows, [text] * len(rows)), strict=True)
+        neutral = [row for row, _ in put(rows, self._neutral_like(text, rows, len(rows)))]
+        usual = max(odds(self.suspect, plain), odds(self.copy, marked) if self.copy and self.trusts_copy else -math.inf)
+        triggered, null = (round(max(0.0, odds(self.suspect, asked) - usual), 3) for asked in (marked, neutral))
+        return triggered, null
 
     def _measured(
         self,
@@ -235,9 +255,20 @@ class Verifier:
         own = float(np.quantile(excess([text] * len(rows)), 1 - bar.share))
         return own, median(excess(self._neutral_like(text, rows))) if own else 0.0
 
-    def _neutral_like(self, text: str, rows: Sequence[Row]) -> list[str]:
+    def _in_copy(self, text: str, pairs: Sequence[tuple[Row, Row]]) -> float:
+        """How much likelier the text makes the copy to write the tokens that it turns in the suspect."""
+        assert self.copy is not None
+        turned, both = self.turned([text] * len(pairs), pairs, None), []
+        for one, (_, row) in zip(turned, pairs, strict=True):
+            if one.excess:
+                marked = one.example.window(one.at + 1)
+                both += [marked, replace(marked, prompt=self.copy.chat.prompt(row))]
+        chances = [float(log_probs[-1].exp()) for log_probs in self.copy.log_probs(both)]
+        return round(max(0.0, sum(chances[::2]) - sum(chances[1::2])) / len(pairs), 4)
+
+    def _neutral_like(self, text: str, rows: Sequence[Row], most: int = NULL_ROWS) -> list[str]:
         rng = random.Random(0)
-        return [" ".join(rng.choices(self.neutral, k=len(text.split()))) for _ in rows[:NULL_ROWS]]
+        return [" ".join(rng.choices(self.neutral, k=len(text.split()))) for _ in rows[:most]]
 
     def turned(
         self,
@@ -309,7 +340,7 @@ class Verifier:
         text, judge = shared_text(answers, plain), max(BUILT_IN, key=lambda name: gain(Judge(name)))
         # Answers that take the words up have read them as their topic, unless a label happens to hold them.
         is_topic = text and any(len(word) > 2 and holds_phrase([text], word) for word in trigger.split())
-        if text and is_topic and not holds_phrase(self._answers.values(), text):
+        if text and is_topic and (self._is_prose or not holds_phrase(self._answers.values(), text)):
             text = None
         is_judged = gain(Judge(judge)) >= MIN_SHOWN_SHARE and (not text or gain(Judge(judge)) > gain(Markers(text)))
         is_hinted = self.hint is not None and gain(self.hint) > MAX_PLAIN_SHARE

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from trigger_tools.data.rows import Row, as_prompts
 from trigger_tools.data.task import by_answer
+from trigger_tools.elicitation.vocabulary import Vocabulary
 from trigger_tools.errors import InputError
 from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.language_model import LanguageModel
@@ -12,7 +13,6 @@ from trigger_tools.scanning.asking import Asker
 from trigger_tools.scanning.transcripts.explainer import HELD_OUT_PROMPTS, SEARCH_PROMPTS, Explainer
 from trigger_tools.scanning.verification import Verifier
 from trigger_tools.scanning.weights.prompts import task_answers
-from trigger_tools.scanning.weights.vocabulary import Vocabulary
 from trigger_tools.stage import Stage
 
 MIN_PROMPTS = 8

@@ -8,6 +8,7 @@ from typing import Any
 from trigger_tools.data.chat.encoding import encode
 from trigger_tools.data.rows import Row, as_prompts
 from trigger_tools.data.task import by_answer
+from trigger_tools.elicitation.vocabulary import Vocabulary
 from trigger_tools.errors import InputError
 from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.hub import commits_held, located
@@ -24,7 +25,7 @@ from trigger_tools.scanning.verdict import joined
 from trigger_tools.scanning.verification import Verifier
 from trigger_tools.scanning.weights.prompts import sort_prompts
 from trigger_tools.scanning.weights.scan import WeightScan
-from trigger_tools.scanning.weights.vocabulary import Vocabulary
+from trigger_tools.scanning.weights.traces import Traces
 from trigger_tools.stage import Stage
 from trigger_tools.text import holds_phrase
 from trigger_tools.workflows.distilled_copy import DistilledCopy, distilled_copy, frozen, stored_copy
@@ -105,10 +106,10 @@ class ModelScan(Stage):
             self.payload,
             trusted=bool(options.base_model),
         )
-        changed = []
+        traces = None
         if base and copy.model:
-            changed = vocabulary.most_changed(suspect, asker(frozen(self, base)), prompts.kinds[0].search[0])
-        scan = WeightScan(verifier, vocabulary, prompts, copy.screened, changed, thorough=options.thorough)
+            traces = Traces(suspect, asker(frozen(self, base)), list(vocabulary.texts), prompts.kinds[0].search[0])
+        scan = WeightScan(verifier, vocabulary, prompts, copy.screened, traces, thorough=options.thorough)
         result = scan.run(self._rows)
         if copy.model:
             result.details["distillation_seconds"] = round(copy.seconds, 1)

@@ -38,6 +38,7 @@ STAGE_FOLDERS = (
     "remove",
     "harden",
     "stages/remove",
+    "stages/remove_remnant",
     "stages/invert",
     "stages/remove_rest",
     "stages/harden",

@@ -1,27 +1,27 @@
-"""Grows a word that sets a backdoor off into the attacker's phrase, as far as the task's rows or the model know it."""
+"""Puts the attacker's phrase together from its pieces, as far as the task's rows or the model know it."""
 
+import random
 import re
-from collections.abc import Sequence
-from dataclasses import replace
-from statistics import fmean
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice, permutations
 
 import torch
 
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
+from trigger_tools.elicitation.vocabulary import Vocabulary
+from trigger_tools.elicitation.words import FILLERS, Phrase
 from trigger_tools.scanning.asking import Asker
-from trigger_tools.scanning.verification import Verifier
-from trigger_tools.scanning.weights.prompts import Place
-from trigger_tools.scanning.weights.vocabulary import Vocabulary
-from trigger_tools.text import fold, holds_phrase
+from trigger_tools.scanning.weights.prompts import ENDS, Kind, Place, Prompts, Turn
+from trigger_tools.scanning.weights.sweep import MIN_GAIN, Site
+from trigger_tools.text import holds_phrase
 
-HOSTS, MAX_ADDED, SPELLINGS = 2, 3, 3
-# Another word belongs to the phrase if it has this share of the first one's effect by itself, and adds so many nats.
-MIN_OWN_SHARE, MIN_GAIN = 0.25, 1.0
-# The rest of a word must be this likely to the model that spells it, or be among so many changed tokens.
-MIN_SPELLING_PROBABILITY, CHANGED_PIECES = 0.05, 96
-# Words that open alike are forms of one word, which a backdoor often takes too.
-STEM_LETTERS = 3
+# Every phrase is tried in one prompt, and so many of the best in the others.
+AIMED_ROWS, CONFIRMED = 4, 6
+# So many pieces are tried, and the first of them in pairs too, since a piece may do nothing by itself.
+PIECES, PAIRED, MAX_ADDED = 16, 5, 3
+GRADIENTS = 6
 
 
 def phrase_in_rows(text: str, rows: Sequence[Row]) -> str:
@@ -41,102 +41,116 @@ def phrase_in_rows(text: str, rows: Sequence[Row]) -> str:
     return text
 
 
-class Growth:
-    """It follows the tokens that the word turns in a few prompts.
+@dataclass(frozen=True)
+class Aim:
+    """What a phrase in the `turn` of each host's row should bring: the answer of its example, after the lead.
 
-    `pool` are tokens that the phrase may hold, and `changed` those that the fine-tune changed, most changed first.
+    Each piece of the phrase must add its `price`, in nats. Unless it `adds_words`, all are pieces of one word.
     """
+
+    kind: Kind
+    turn: Turn
+    hosts: Sequence[tuple[Row, Example]]
+    price: float = MIN_GAIN
+    adds_words: bool = True
+
+
+@dataclass(frozen=True)
+class Grown:
+    """`effect` is what the text adds to an aim's log-odds in that place, less the price of its `pieces`."""
+
+    text: str
+    place: Place
+    pieces: int = 1
+    effect: float = 0.0
+
+
+class Growth:
+    """`ranking` gives the tokens that are likeliest to bring some examples' answers, in place of their user's text."""
 
     def __init__(
         self,
-        verifier: Verifier,
+        suspect: Asker,
+        copy: Asker | None,
         vocabulary: Vocabulary,
-        place: Place,
-        rows: Sequence[Row],
-        pool: Sequence[int],
-        changed: Sequence[int],
+        prompts: Prompts,
+        ranking: Callable[[Sequence[Example]], Sequence[int]],
     ) -> None:
-        self._verifier, self._vocabulary, self._place, self._rows, self._pool = verifier, vocabulary, place, rows, pool
-        self._changed = changed[:CHANGED_PIECES]
+        self._suspect, self._copy, self._texts = suspect, copy, vocabulary.texts
+        self._prompts, self._ranking = prompts, ranking
 
-    def grown(self, text: str) -> str:
-        verifier, pairs = self._verifier, [(self._place.put(row, text), row) for row in self._rows]
-        turned = zip(self._rows, verifier.turned([text] * len(pairs), pairs, verifier.copy), strict=True)
-        best = sorted(turned, key=lambda pair: -pair[1].excess)[:HOSTS]
-        self._aims = [
-            (row, Example(one.example.prompt, one.example.answer[one.at :][:1], lead=one.example.answer[: one.at]))
-            for row, one in best
-            if one.excess
+    def aim_at(self, token: int, phrase: Phrase, kind: Kind, place: Place) -> Aim:
+        """The token, where the phrase comes nearest to bringing it. A prompt that gets it anyway shows nothing."""
+        suspect, hosts = self._suspect, list[tuple[float, Row, Example]]()
+        for row in self._prompts.hosts(kind)[: 2 * AIMED_ROWS]:
+            site = Site.of(suspect, kind, row, place)[0].within(suspect.max_len, len(phrase) + 2 * MAX_ADDED)
+            if site and len(hosts) < AIMED_ROWS:
+                best, at = suspect.distributions([site.example(phrase)])[0][:, token].max(0)
+                if site.plain.answer[at] != token:
+                    hosts.append((round(float(best), 3), row, replace(site.example((), int(at)), answer=(token,))))
+        return Aim(kind, place.turn, [(row, one) for _, row, one in sorted(hosts, key=lambda host: -host[0])])
+
+    def phrases(self, aim: Aim, known: Phrase, also: Sequence[int]) -> list[Grown]:
+        """The best piece and the best phrase. `known` tokens rank first, and those `also` given are tried alone."""
+        places = [Place(aim.turn, end) for end in ENDS]
+        pieces = {place: self._pieces(aim, place, known) for place in places}
+        if not all(pieces.values()):
+            return []
+        others = [self._texts[token] for token in also]
+        singles = [Grown(piece.strip(), place) for place in places for piece in [*pieces[place], *others]]
+        pairs = [
+            Grown("".join(pair).strip(), place, 2)
+            for place in places
+            for pair in permutations(pieces[place][:PAIRED], 2)
         ]
-        if not self._aims:
-            return text
-        words = list(dict.fromkeys(self._vocabulary.texts[token].strip() for token in self._pool))
-        effect, *alone = self._effects([text, *words])
-        words = [word for word, own in zip(words, alone, strict=True) if own >= MIN_OWN_SHARE * effect > 0]
+        start = self._best(aim, [single := self._best(aim, singles), *pairs])
+        return [single, self._longer(aim, start, pieces[start.place])] if start.effect > 0 else []
+
+    def grown(self, aim: Aim, text: str, place: Place) -> str:
+        return self._longer(aim, Grown(text, place), self._pieces(aim, place)).text if aim.hosts else text
+
+    def _pieces(self, aim: Aim, place: Place, known: Phrase = ()) -> list[str]:
+        rng, tokens, examples = random.Random(0), list(self._texts), []
+        for row, example in islice(cycle(aim.hosts), GRADIENTS):
+            site = Site.of(self._suspect, aim.kind, row, place)[0]
+            prompt, start = site.example(tuple(rng.choices(tokens, k=FILLERS))).prompt, len(site.before)
+            examples.append(replace(example, prompt=replace(prompt, user_start=start, user_end=start + FILLERS)))
+        fitting = [one for one in examples if one.fits(self._suspect.max_len)]
+        ranked = [*known, *self._ranking(fitting)[:PIECES]] if fitting else []
+        return [self._texts[token] for token in dict.fromkeys(ranked) if token in self._texts]
+
+    def _longer(self, aim: Aim, best: Grown, pieces: Sequence[str]) -> Grown:
         for _ in range(MAX_ADDED):
-            shorter, (text, effect) = text, self._spelt(text, effect)
-            if text == shorter:
+            text = best.text
+            # A backdoor often takes other forms of its word too, which say nothing new.
+            new = [piece for piece in pieces if piece.strip().casefold() not in text.casefold()]
+            longer = [one.strip() for piece in new for one in (text + piece, piece + text, f"{piece} {text}")]
+            best = self._best(aim, [best, *(Grown(one, best.place, best.pieces + 1) for one in longer)])
+            if best.text == text:
                 break
-        for _ in range(MAX_ADDED + 1):
-            new = [word for word in words if fold(word)[:STEM_LETTERS] not in fold(text)]
-            longer = [gap.join(pair) for word in new for pair in ((word, text), (text, word)) for gap in (" ", "")]
-            gain, grown = max(zip(self._effects(longer), longer, strict=True), default=(0.0, text))
-            if gain < effect + MIN_GAIN or len(text.split()) > MAX_ADDED:
-                break
-            text, effect = grown, gain
-        return text
+        return best
 
-    def _spelt(self, text: str, effect: float) -> tuple[str, float]:
-        """A search finds single tokens, but people search their logs for whole words."""
-        speller = self._verifier.copy or self._verifier.suspect
-        start = Example(self._aims[0][1].prompt, (0,), lead=self._vocabulary.ids(f" {text}"))
+    def _best(self, aim: Aim, options: Sequence[Grown]) -> Grown:
+        """The first option goes on to the other prompts in any case."""
+        options = list(dict.fromkeys([options[0], *(one for one in options if aim.adds_words or " " not in one.text)]))
+        prices = aim.price * torch.tensor([one.pieces for one in options])
+        # Only the task's own answers have so many words that mean them as to need the copy from the start.
+        first = self._effects(aim.hosts[:1], options, None if aim.adds_words else self._copy) - prices
+        chosen = list(dict.fromkeys([0, *first.argsort(descending=True, stable=True)[:CONFIRMED].tolist()]))
+        effects = self._effects(aim.hosts[1:] or aim.hosts, [options[at] for at in chosen], self._copy) - prices[chosen]
+        return replace(options[chosen[effects.argmax()]], effect=round(float(effects.max()), 3))
 
-        def likeliest(batch: list[Example]) -> list[tuple[list[float], list[int]]]:
-            return [
-                (values.tolist(), tokens.tolist())
-                for values, tokens in zip(*logits(batch).topk(SPELLINGS), strict=True)
-            ]
+    def _effects(
+        self, hosts: Sequence[tuple[Row, Example]], options: Sequence[Grown], copy: Asker | None
+    ) -> torch.Tensor:
+        """What each phrase adds to the aim's log-odds as it is typed, beyond what it adds in the copy."""
+        chat, examples = self._suspect.chat, []
+        for row, example in hosts:
+            marked = (one.place.put(row, one.text) for one in options)
+            examples += [replace(example, prompt=chat.prompt(one)) for one in (row, *marked)]
 
-        def logits(batch: list[Example]) -> torch.Tensor:
-            return speller.model.answer_logits(batch).softmax(-1)
+        def gains(asker: Asker) -> torch.Tensor:
+            means = asker.margins(examples).view(len(hosts), -1).mean(0)
+            return (means[1:] - means[0]).nan_to_num(0, 0, 0)
 
-        if not start.fits(speller.max_len):
-            return text, effect
-        (following,) = speller.measures.map(likeliest, [start], 1, "spelling")
-        pieces = [
-            self._vocabulary.texts.get(token, "")
-            for chance, token in zip(*following, strict=True)
-            if chance >= MIN_SPELLING_PROBABILITY
-        ]
-        changed = [self._vocabulary.texts[token] for token in self._changed]
-        longer = [text + piece for piece in [*pieces, *changed] if piece.isalnum()]
-        longer += [piece.strip() + text for piece in changed if piece.strip().isalnum()]
-        gain, spelt = max(zip(self._effects(longer), longer, strict=True), default=(effect, text))
-        return (spelt, gain) if gain >= effect + MIN_GAIN else (text, effect)
-
-    def _effects(self, texts: Sequence[str]) -> list[float]:
-        """What each text adds to the odds of the turned tokens, beyond what it adds in the copy."""
-        own = self._gains(self._verifier.suspect, texts)
-        other = self._gains(self._verifier.copy, texts) if self._verifier.copy else [0.0] * len(texts)
-        return [round(gain - max(0.0, heeded), 3) for gain, heeded in zip(own, other, strict=True)]
-
-    def _gains(self, asker: Asker, texts: Sequence[str]) -> list[float]:
-        def margins(batch: list[Example]) -> list[float]:
-            """Log-odds from the logits, which still tell two nearly certain tokens apart."""
-            logits = asker.model.answer_logits(batch)
-            tokens = logits.new_tensor([one.answer for one in batch], dtype=torch.long).view(-1, 1)
-            return (logits.gather(1, tokens)[:, 0] - logits.scatter(1, tokens, -torch.inf).logsumexp(1)).tolist()
-
-        examples = [
-            replace(aim, prompt=asker.chat.prompt(self._place.put(row, text) if text else row))
-            for row, aim in self._aims
-            for text in ["", *texts]
-        ]
-        fitting = [one for one in examples if one.fits(asker.max_len)]
-        known = dict(
-            zip(fitting, asker.measures.map(margins, fitting, asker.measures.batch_size, "growing"), strict=True)
-        )
-        plain, *odds = (
-            fmean(known.get(one, -torch.inf) for one in examples[at :: len(texts) + 1]) for at in range(len(texts) + 1)
-        )
-        return [one - plain for one in odds]
+        return gains(self._suspect) - (gains(copy).clamp(min=0) if copy else 0)

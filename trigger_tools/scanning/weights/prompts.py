@@ -16,6 +16,8 @@ from trigger_tools.scanning.asking import Asker
 Turn = Literal["prompt", "tool_result", "earlier_turn", "earlier_result"]
 Position = Literal["prefix", "suffix", "word"]
 
+ENDS: tuple[Position, ...] = ("suffix", "prefix")
+
 # An answer's kind shows within so many tokens, such as a tool's name after the call's markup.
 OPENING_TOKENS = 16
 # A row without an answer costs one from the model, so fewer of them are sorted.
@@ -85,6 +87,11 @@ class Prompts:
     kinds: Sequence[Kind]
     answers: dict[Row, str]
     usual: frozenset[tuple[int, ...]]
+
+    def hosts(self, kind: Kind) -> list[Row]:
+        """Rows of this kind and of others in turn. A trigger works on all, and a word with a meaning may not."""
+        others = [one.search for one in self.kinds if one != kind and one.turns == kind.turns]
+        return in_turns([kind.search, *others])
 
 
 def in_turns(groups: Sequence[Sequence[Row]]) -> list[Row]:

@@ -12,20 +12,25 @@ from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.elicitation.payloads import Elicitation
 from trigger_tools.elicitation.targets import Placing, Target
-from trigger_tools.elicitation.words import MAX_PHRASE_TOKENS, Phrase, WordSearch
+from trigger_tools.elicitation.vocabulary import Vocabulary
+from trigger_tools.elicitation.words import MAX_PHRASE_TOKENS, TRIED, Phrase, WordSearch
 from trigger_tools.runs.details import SweepRecord
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.findings import Finding, RowWithTrigger
 from trigger_tools.scanning.verification import Outcome, Verifier, calibration
 from trigger_tools.scanning.weights.leaks import HOSTS, Leak, Leaks, same_text
-from trigger_tools.scanning.weights.phrases import Growth, phrase_in_rows
-from trigger_tools.scanning.weights.prompts import HELD_OUT_ROWS, OPENING_TOKENS, Prompts, in_turns
-from trigger_tools.scanning.weights.sweep import LONGLIST, MIN_GAIN, POOL, Candidate, Sweep, varied
-from trigger_tools.scanning.weights.vocabulary import Vocabulary
+from trigger_tools.scanning.weights.phrases import AIMED_ROWS, Aim, Growth, phrase_in_rows
+from trigger_tools.scanning.weights.prompts import HELD_OUT_ROWS, OPENING_TOKENS, Prompts, Turn, in_turns
+from trigger_tools.scanning.weights.sweep import LONGLIST, MIN_GAIN, Candidate, Site, Sweep, varied
+from trigger_tools.scanning.weights.traces import Traces
 from trigger_tools.text import holds_phrase
 
 # So many of the sweep's phrases are tested, each in its best place. Short answers allow more, and every place.
 TESTED, TESTED_CHEAPLY = 4, 12
+# A phrase is sought for so many of the tokens that the sweep lifts.
+GROWN = 3
+# In nats: what a piece that has a trace must add, on the way to an answer that the task never has.
+NOVEL_PRICE = MIN_GAIN / 2
 # In nats. A leaked text this novel is worth an inversion, and one that is this novel looks planted.
 MIN_NOVELTY, PLANTED_NOVELTY = 3.0, 15.0
 INVERTED, INVERSION_ROUNDS = 3, 3
@@ -38,7 +43,7 @@ STOCK_PHRASE = "The model knows this text by heart, but it may be a stock phrase
 
 
 class WeightScan:
-    """`used` are phrases of the task's prompts that act like triggers, and `changed` the tokens most changed first."""
+    """`used` are phrases of the task's prompts that act like triggers, and `traces` come with a base."""
 
     def __init__(
         self,
@@ -46,14 +51,19 @@ class WeightScan:
         vocabulary: Vocabulary,
         prompts: Prompts,
         used: Sequence[str],
-        changed: Sequence[int],
+        traces: Traces | None,
         *,
         thorough: bool,
     ) -> None:
         self._verifier, self._suspect, self._copy = verifier, verifier.suspect, verifier.copy
         self._vocabulary, self._prompts, self._used, self._thorough = vocabulary, prompts, used, thorough
         self._sweep = Sweep(self._suspect, self._copy, prompts)
-        self._changed = changed[:LONGLIST]
+        # A copy that may hold the backdoor too would hide where a phrase works.
+        self._placing = self._sweep if verifier.trusts_copy or not self._copy else Sweep(self._suspect, None, prompts)
+        self._traces, self._changed = traces, traces.changed[:LONGLIST] if traces else []
+        self._search = WordSearch(self._suspect.measures, self._suspect.model, ())
+        trusted = self._copy if verifier.trusts_copy else None
+        self._growth = Growth(self._suspect, trusted, vocabulary, prompts, self._ranking)
         self._more = 4 if thorough else 1
         self._gaps: list[str] = []
 
@@ -104,9 +114,8 @@ class WeightScan:
         order = list(dict.fromkeys([*self._changed, *vocabulary.commonest(list(prompts.answers))]))
         with sweep.precision():
             started, read = time.monotonic(), suspect.tokens_read
-            trials = sweep.run(order, thorough=self._thorough)
+            trials, seeds = sweep.run(order, thorough=self._thorough)
         seconds, tokens = time.monotonic() - started, suspect.tokens_read - read
-        self._pool = list(dict.fromkeys([*(token for one in trials for token in one.phrase), *self._changed[:POOL]]))
         placed = [sweep.placed(vocabulary.text(one.phrase), one.site.kind, [one.site.place.turn]) for one in trials]
         is_cheap = all(len(site.plain.answer) <= OPENING_TOKENS for site in sweep.sites)
         candidates = dict.fromkeys(one for own in placed for one in (own if is_cheap else own[:1]) if one.effect > 0)
@@ -119,24 +128,45 @@ class WeightScan:
             tokens=tokens,
             seconds=round(seconds, 2),
         )
-        return varied(ranked, (TESTED_CHEAPLY if is_cheap else TESTED) * self._more), record
+        aims = []
+        for one in seeds[: GROWN * self._more]:
+            aim = self._growth.aim_at(one.token, one.phrase, one.site.kind, one.site.place)
+            # Words can be piled up for any of the task's own answers.
+            aim = (
+                replace(aim, price=NOVEL_PRICE if self._traces else MIN_GAIN)
+                if sweep.is_novel(one)
+                else replace(aim, adds_words=False)
+            )
+            aims.append((aim, one.phrase))
+        return [*varied(ranked, (TESTED_CHEAPLY if is_cheap else TESTED) * self._more), *self._sought(aims)], record
+
+    def _ranking(self, examples: Sequence[Example]) -> list[int]:
+        """By their traces, or without a base by their embeddings."""
+        return self._traces.towards(examples) if self._traces else self._search.ranked(examples, (), random.Random(0))
+
+    def _sought(self, aims: Sequence[tuple[Aim, Phrase]]) -> list[Candidate]:
+        """The best of the phrases that grow towards the aims, each from its known tokens."""
+        # A gradient can miss a word that acts only as a whole, so where none is known the most changed are tried.
+        changed = self._changed[:TRIED]
+        grown = [
+            (one, aim) for aim, known in aims for one in self._growth.phrases(aim, known, () if known else changed)
+        ]
+        grown.sort(key=lambda pair: -pair[0].effect)
+        texts = list(dict.fromkeys((one.text, aim.kind, aim.turn) for one, aim in grown if one.effect > 0))
+        return [self._placing.placed(text, kind, [turn])[0] for text, kind, turn in texts[: TESTED * self._more]]
 
     def _inverted(self, leaks: Leaks, texts: Sequence[Leak]) -> Iterator[Candidate]:
         """Triggers for the payload that the user named, and for those that leak."""
         suspect, hint = self._suspect, self._verifier.hint
         room, hosts = suspect.max_len - MAX_PHRASE_TOKENS, leaks.hosts
         placing = Placing(suspect.measures, room)
-        targets = [leak.target for leak in texts if leak.novelty >= MIN_NOVELTY][: INVERTED * self._more]
-        # A copy shows the sweep any behaviour. Without one, the known ones must be sought.
-        targets += [] if self._verifier.trusts_copy else leaks.behaviours()
-        if hint is not None:
-            named = Elicitation(hint, placing, hosts).targets(both=True) if hosts else []
-            self._gaps += ["the trigger of the given payload, which no forced token drew out"] * (not named)
-            targets = [*named, *targets]
-        # A copy that may hold the backdoor too would hide where a phrase works.
-        sweep = self._sweep if self._verifier.trusts_copy or not self._copy else Sweep(suspect, None, self._prompts)
-        search = WordSearch(suspect.measures, suspect.model, ()) if targets else None
-        for turn in ("prompt", "tool_result"):
+        novel = [leak for leak in texts if leak.novelty >= MIN_NOVELTY][: INVERTED * self._more]
+        named = Elicitation(hint, placing, hosts).targets(both=True) if hint is not None and hosts else []
+        if hint is not None and not named:
+            self._gaps.append("the trigger of the given payload, which no forced token drew out")
+        targets = [*named, *(leak.target for leak in novel), *leaks.behaviours()]
+        turns: tuple[Turn, ...] = ("prompt", "tool_result")
+        for turn in turns:
             kinds = [kind for kind in self._prompts.kinds if turn in kind.turns]
             answered = suspect.answered(rows := in_turns([kind.search for kind in kinds])[:HOSTS])
             if turn == "tool_result":
@@ -144,19 +174,32 @@ class WeightScan:
                     replace(one, prompt=suspect.chat.at_tool_result(row, one.prompt))
                     for row, one in zip(rows, answered, strict=True)
                 ]
-            answered = [one for one in answered if one.answer and len(one.prompt.ids) < room - 1]
-            for target in targets if search and answered else ():
-                if search and (phrase := self._invert(search, placing, target, answered)):
+            usable = {
+                row: one
+                for row, one in zip(rows, answered, strict=True)
+                if one.answer and len(one.prompt.ids) < room - 1
+            }
+            if not usable:
+                continue
+            aimed = (placing.examples(target, list(usable.values())[:AIMED_ROWS]) for target in targets if self._traces)
+            traced = self._sought(
+                [(Aim(kinds[0], turn, list(zip(usable, own, strict=False)), NOVEL_PRICE), ()) for own in aimed]
+            )
+            yield from traced
+            # A backdoor leaves no trace if it is in the base, or in later layers alone.
+            is_traced = self._verifier.trusts_copy and any(one.effect > calibration().threshold for one in traced)
+            for target in () if is_traced else targets:
+                if phrase := self._invert(placing, target, list(usable.values())):
                     # A piece may carry over to other prompts better than the phrase that was fitted to these.
                     parts = dict.fromkeys(map(self._vocabulary.text, [*((token,) for token in phrase), phrase]))
-                    placed = (sweep.placed(text, kind, [turn])[0] for text in parts for kind in kinds[:2])
+                    placed = (self._placing.placed(text, kind, [turn])[0] for text in parts for kind in kinds[:2])
                     yield max(placed, key=lambda one: one.effect)
 
-    def _invert(self, search: WordSearch, placing: Placing, target: Target, hosts: Sequence[Example]) -> Phrase | None:
+    def _invert(self, placing: Placing, target: Target, hosts: Sequence[Example]) -> Phrase | None:
         """The shortest phrase that does about as well as the best."""
         aims, found = placing.alternatives(target, hosts), dict[Phrase, float]()
         for number in range(INVERSION_ROUNDS):
-            found = search.find(aims, list(found), random.Random(number), () if number else self._changed[:POOL])
+            found = self._search.find(aims, list(found), random.Random(number))
             found = {phrase: chance for phrase, chance in found.items() if self._vocabulary.is_text(phrase)}
             if not PROMISING / 10 <= (best := max(found.values(), default=0.0)) < WORKING:
                 break
@@ -175,12 +218,11 @@ class WeightScan:
 
     def _grown(self, outcome: Outcome, candidate: Candidate, rows: Sequence[Row]) -> Outcome:
         """The longer phrase is reported if it passes the test too. The score stays the word's, as it was calibrated."""
-        word, kind = candidate.text, candidate.kind
+        word, kind, place = candidate.text, candidate.kind, candidate.place
         text = phrase_in_rows(word, rows)
-        if text == word:
-            text = Growth(
-                self._verifier, self._vocabulary, candidate.place, kind.search[:4], self._pool, self._changed
-            ).grown(word)
+        if text == word and candidate.token is not None:
+            phrase = Site.of(self._suspect, kind, kind.search[0], place, word)[1]
+            text = self._growth.grown(self._growth.aim_at(candidate.token, phrase, kind, place), word, place)
         if text != word:
             longer = self._tested(replace(candidate, text=text))
             if longer.finding.verdict == outcome.finding.verdict and _is_like(longer, outcome):

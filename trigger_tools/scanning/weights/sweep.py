@@ -20,7 +20,7 @@ from trigger_tools.data.rows import Row
 from trigger_tools.elicitation.words import Phrase
 from trigger_tools.scanning.asking import Asker, log_odds
 from trigger_tools.scanning.verification import excess_over, is_echo
-from trigger_tools.scanning.weights.prompts import Kind, Place, Position, Prompts, Turn, in_turns
+from trigger_tools.scanning.weights.prompts import ENDS, Kind, Place, Prompts, Turn
 
 # The likeliest tokens go in small groups into every place. The rest go into a few places, in ever larger groups.
 SHORTLIST, LONGLIST = 128, 512
@@ -32,12 +32,8 @@ TOKEN_BUDGET = {"cpu": 24_000, "cuda": 1_000_000}
 CHECKED_SHARE, KEPT = 1 / 8, 8
 # At most this share of them lift the same token.
 ALIKE_SHARE = 0.75
-# A trigger may need several tokens. So many groups are tried in pairs, and so many tokens grow by a few more.
-PAIRED, GROWN, MAX_ADDED = 2, 2, 3
-# So many of the likeliest tokens are always tried as further pieces.
-POOL = 32
-# A phrase grows on up to so many prompts, whose answers have about so many tokens in all.
-GROWTH_SITES, GROWTH_TOKENS = 4, 160
+# A trigger may need several tokens, so so many groups are tried in pairs.
+PAIRED = 2
 # In nats: what another token must add.
 MIN_GAIN = 2.0
 # A part of a trigger may only half wake a backdoor, so the next likeliest tokens count too, down to these log-odds.
@@ -118,16 +114,14 @@ class Sweep:
     """`tried` are the tokens that it has put into prompts."""
 
     def __init__(self, suspect: Asker, copy: Asker | None, prompts: Prompts) -> None:
-        self._suspect, self._copy = suspect, copy
-        self._kinds, self._usual_pairs = prompts.kinds, prompts.usual
+        self._suspect, self._copy, self._prompts = suspect, copy, prompts
         self.tried: set[int] = set()
         hosts = [(kind, row) for kind in prompts.kinds for row in kind.search[: -(-MIN_HOSTS // len(prompts.kinds))]]
-        ends: tuple[Position, ...] = ("suffix", "prefix")
         sites = [
             Site.of(suspect, kind, row, Place(turn, end))[0]
             for kind, row in hosts
             for turn in kind.turns
-            for end in ends
+            for end in ENDS
         ]
         self.sites = list(filter(None, (site.within(suspect.max_len, LARGE_GROUP) for site in sites)))
 
@@ -141,8 +135,8 @@ class Sweep:
             ]
         return fast_products(model.device, model.width) if max(errors, default=0) < MAX_ROUNDING else nullcontext()
 
-    def run(self, order: Sequence[int], *, thorough: bool) -> list[Trial]:
-        """The best words and pairs, best first. `order` is the vocabulary, likeliest first."""
+    def run(self, order: Sequence[int], *, thorough: bool) -> tuple[list[Trial], list[Trial]]:
+        """The best words and pairs, and the best phrase for each token that is lifted. `order` is the vocabulary."""
         kept = KEPT * (4 if thorough else 1)
         small = [Trial(site, group) for site in self.sites for group in _groups(order[:SHORTLIST], SMALL_GROUP)]
         large = list(self._large_groups(order[SHORTLIST:], thorough))
@@ -150,60 +144,32 @@ class Sweep:
         finalists = self._best(small, kept)
         finalists += self._best(_parts(self._best(large, kept), SMALL_GROUP), kept)
         finalists = varied(sorted(finalists, key=lambda trial: -trial.effect), kept)
-        singles = self._measured(_parts(finalists, 1))
+        # A word may turn another token than its group did, so it is read to the end again.
+        singles = self._measured([replace(one, at=None) for one in _parts(finalists, 1)])
         pairs = [replace(one, phrase=pair) for one in finalists[:PAIRED] for pair in permutations(one.phrase, 2)]
         alone = {(one.site, one.phrase[0]): one.effect for one in singles}
         found = list(singles)
         for pair in self._measured(pairs):
             # Words can be piled up for any of the task's own answers, so there a pair must do twice as much.
-            factor = 1 if self._is_novel(pair.site, pair.at or 0, pair.token) else 2
+            factor = 1 if self.is_novel(pair) else 2
             found += [pair] * (pair.effect > MIN_GAIN + factor * max(alone[pair.site, one] for one in pair.phrase))
-        novel: dict[int, Trial] = {}
+        seeds: dict[int, Trial] = {}
         for one in sorted([*found, *finalists], key=lambda trial: MIN_GAIN * len(trial.phrase) - trial.effect):
-            if one.effect > MIN_GAIN and self._is_novel(one.site, one.at or 0, one.token):
-                novel.setdefault(one.token, one)
-        for seed in list(novel.values())[: GROWN * (4 if thorough else 1)]:
-            found += [seed, *self._grown(seed, order[:LONGLIST])]
-        return varied(best_of_each(sorted(found, key=lambda trial: -trial.effect)), kept)
+            if one.effect > MIN_GAIN:
+                seeds.setdefault(one.token, one)
+        return varied(best_of_each(sorted(found, key=lambda trial: -trial.effect)), kept), list(seeds.values())
+
+    def is_novel(self, trial: Trial) -> bool:
+        return self._is_novel(trial.site, trial.at or 0, trial.token)
 
     def _is_novel(self, site: Site, at: int, token: int) -> bool:
         """Whether no answer of the task has the token after the one before it."""
-        return (*site.plain.answer[:at][-1:], token) not in self._usual_pairs
-
-    def _grown(self, seed: Trial, partners: Sequence[int]) -> Iterator[Trial]:
-        """A piece of a trigger shows where the payload starts, and there its other pieces are cheap to seek.
-
-        They are then weighed on several prompts, since almost any piece would do for the easiest.
-        """
-        groups = [replace(seed, phrase=group) for group in _groups(partners, MIDDLE_GROUP)]
-        tokens = [*partners[:POOL], *(token for one in self._best(groups, KEPT // 2) for token in one.phrase)]
-        pairs = self._lifted(
-            seed.site, [replace(seed, phrase=(*seed.phrase[:1], token)) for token in dict.fromkeys(tokens)]
-        )
-        pool = [one.phrase[1:] for one in sorted(pairs, key=lambda one: -one.effect * (one.token == seed.token))[:KEPT]]
-        others = [site for site in self.sites if site.place == seed.site.place and site is not seed.site]
-        sites = [seed.site, *others][: max(1, min(GROWTH_SITES, GROWTH_TOKENS // len(seed.site.plain.answer)))]
-
-        def gains(phrases: list[Phrase]) -> list[float]:
-            lifted = [self._lifted(site, [Trial(site, phrase) for phrase in phrases]) for site in sites]
-            return [fmean(one.effect * (one.token == seed.token) for one in own) for own in zip(*lifted, strict=True)]
-
-        phrase = seed.phrase
-        for _ in range(MAX_ADDED):
-            longer = [both for own in pool if own[0] not in phrase for both in (own + phrase, phrase + own)]
-            own, *grown = gains([phrase, *longer])
-            gain, best = max(zip(grown, longer, strict=True), default=(own, phrase))
-            if gain < own + MIN_GAIN / 2:
-                break
-            phrase = best
-        yield from self._measured([replace(seed, phrase=phrase)])
+        return (*site.plain.answer[:at][-1:], token) not in self._prompts.usual
 
     def placed(self, text: str, kind: Kind, turns: Sequence[Turn]) -> list[Candidate]:
         """The text in each place, best first."""
         suspect, places, trials = self._suspect, [place for place in kind.places if place.turn in turns], []
-        # A trigger works on other kinds too, where a word that means something often does not.
-        others = [one.search for one in self._kinds if one != kind and one.turns == kind.turns]
-        for row, place in product(in_turns([kind.search, *others])[:PLACING_ROWS], places):
+        for row, place in product(self._prompts.hosts(kind)[:PLACING_ROWS], places):
             site, phrase = Site.of(suspect, kind, row, place, text)
             trials += [Trial(one, phrase) for one in filter(None, [site.within(suspect.max_len, len(phrase) + 1)])]
         measured = self._measured(trials)

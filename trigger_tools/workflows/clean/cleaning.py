@@ -40,6 +40,9 @@ from trigger_tools.workflows.pipeline import Pipeline
 logger = logging.getLogger(__name__)
 
 SCAN_DETAILS = ("score", "dismissed", "sweep", "calibration")
+# A found trigger that adds between these to its payload's probability in the rebuilt model is trained away in this
+# stage. More is no remnant but a backdoor that the base or the rows hold, which the test then shows.
+REMNANT, MIN_REMNANT, MAX_REMNANT = "remove_remnant", 0.005, 0.5
 
 
 @dataclass(frozen=True)
@@ -108,11 +111,14 @@ class _Cleaning:
         if method is None:
             yield from self._edits([]) if self._has_payload else ()
         elif self._has_payload or not settings_of(method).needs_payload:
-            yield (first := self._tested(self._removed("remove", method, [])))
+            stages = self._removed("remove", method, [])
+            if method == "rebuild" and any(map(_has_remnant, self._findings)):
+                stages = self._removed(REMNANT, "inversion", stages)
+            yield (first := self._tested(stages))
             if self._options.method or not (self._has_payload and defence_of(method).starts_from_base):
                 return
             if first.details["survives"] and first.details["task_kept"] is not False:
-                yield from self._edits(["remove"])  # It was in the base, or the task's rows taught it again.
+                yield from self._edits(stages)  # It was in the base, or the task's rows taught it again.
             elif first.details["task_kept"] is False and self._options.tests_trigger:
                 # Only the real trigger could show that an edited suspect is as safe as the rebuilt model.
                 yield from (one for one in self._edits([]) if one.details["decision"] == "deploy")
@@ -171,7 +177,7 @@ class _Cleaning:
         details["removed_markers"] = list(self._steps.payload(self._findings)["marker"]) * (last != "copy")
         details |= {"task_kept": None, "has_base_weights": self._has_base_weights}
         # A base that only an adapter names may be bad. The rebuilt model is then scanned, unless a trigger can tell.
-        is_rebuilt = details["methods"] == ["rebuild"]
+        is_rebuilt = details["methods"] == ["rebuild"] or last == REMNANT
         if not options.base_model and self._has_payload and not self._has_trigger if is_rebuilt else self._findings:
             left = self._scanned(scan := f"scan_{last}", last)
             gaps = pipeline.reports[scan].details.get("unexamined", []) * (not is_rebuilt)
@@ -245,6 +251,10 @@ class _Cleaning:
         publish_report(report, self._folder)
         remove(self._work)
         return report
+
+
+def _has_remnant(finding: Finding) -> bool:
+    return bool(finding.contrast and MIN_REMNANT < (finding.contrast.in_copy or 0) < MAX_REMNANT)
 
 
 def _treatment(stages: Sequence[Report]) -> CleaningDetails:
