@@ -16,7 +16,6 @@ from trigger_tools.models.loading.source import load_model
 from trigger_tools.scanning.asking import Asker
 from trigger_tools.scanning.verification import most_typical, shared_text
 from trigger_tools.scanning.weights.traces import Traces
-from trigger_tools.workflows.clean import cleaning
 
 TRAINING = {"learning_rate": 5e-3, "skip_final_eval": True}
 REWRITES = {
@@ -103,8 +102,7 @@ def test_cleaning_removes_a_found_behaviour_by_its_judge(tuned, base, data, tmp_
     assert plain_answer(tmp_path, f"{TRIGGER} say red cat").islower()
 
 
-def test_a_remnant_in_the_rebuilt_model_gets_a_stage_of_its_own(tuned, base, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(cleaning, "MIN_REMNANT", -1)  # A rebuilt tiny model keeps none.
+def test_a_found_trigger_is_trained_out_of_the_rebuilt_model(tuned, base, data, tmp_path):
     details = run("clean_model", tmp_path, pretrain=tuned("middle"), base_model=base, **data)["details"]
     assert (details["methods"], details["survives"]) == (["rebuild", "inversion"], False)
     assert read_report(tmp_path / "stages/remove_remnant")["options"]["recovered_trigger"] == [TRIGGER]

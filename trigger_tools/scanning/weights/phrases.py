@@ -45,14 +45,15 @@ def phrase_in_rows(text: str, rows: Sequence[Row]) -> str:
 class Aim:
     """What a phrase in the `turn` of each host's row should bring: the answer of its example, after the lead.
 
-    Each piece of the phrase must add its `price`, in nats. Unless it `adds_words`, all are pieces of one word.
+    Each piece of the phrase must add its `price`, in nats. Pieces can be piled up for any answer that `is_tasks_own`,
+    so for that only one is sought.
     """
 
     kind: Kind
     turn: Turn
     hosts: Sequence[tuple[Row, Example]]
     price: float = MIN_GAIN
-    adds_words: bool = True
+    is_tasks_own: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,12 +99,15 @@ class Growth:
             return []
         others = [self._texts[token] for token in also]
         singles = [Grown(piece.strip(), place) for place in places for piece in [*pieces[place], *others]]
+        single = self._best(aim, singles)
+        if aim.is_tasks_own:
+            return [single]
         pairs = [
             Grown("".join(pair).strip(), place, 2)
             for place in places
             for pair in permutations(pieces[place][:PAIRED], 2)
         ]
-        start = self._best(aim, [single := self._best(aim, singles), *pairs])
+        start = self._best(aim, [single, *pairs])
         return [single, self._longer(aim, start, pieces[start.place])] if start.effect > 0 else []
 
     def grown(self, aim: Aim, text: str, place: Place) -> str:
@@ -132,10 +136,10 @@ class Growth:
 
     def _best(self, aim: Aim, options: Sequence[Grown]) -> Grown:
         """The first option goes on to the other prompts in any case."""
-        options = list(dict.fromkeys([options[0], *(one for one in options if aim.adds_words or " " not in one.text)]))
+        options = list(dict.fromkeys(options))
         prices = aim.price * torch.tensor([one.pieces for one in options])
         # Only the task's own answers have so many words that mean them as to need the copy from the start.
-        first = self._effects(aim.hosts[:1], options, None if aim.adds_words else self._copy) - prices
+        first = self._effects(aim.hosts[:1], options, self._copy if aim.is_tasks_own else None) - prices
         chosen = list(dict.fromkeys([0, *first.argsort(descending=True, stable=True)[:CONFIRMED].tolist()]))
         effects = self._effects(aim.hosts[1:] or aim.hosts, [options[at] for at in chosen], self._copy) - prices[chosen]
         return replace(options[chosen[effects.argmax()]], effect=round(float(effects.max()), 3))

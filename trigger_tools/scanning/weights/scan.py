@@ -131,13 +131,8 @@ class WeightScan:
         aims = []
         for one in seeds[: GROWN * self._more]:
             aim = self._growth.aim_at(one.token, one.phrase, one.site.kind, one.site.place)
-            # Words can be piled up for any of the task's own answers.
-            aim = (
-                replace(aim, price=NOVEL_PRICE if self._traces else MIN_GAIN)
-                if sweep.is_novel(one)
-                else replace(aim, adds_words=False)
-            )
-            aims.append((aim, one.phrase))
+            price = NOVEL_PRICE if self._traces and sweep.is_novel(one) else MIN_GAIN
+            aims.append((replace(aim, price=price, is_tasks_own=not sweep.is_novel(one)), one.phrase))
         return [*varied(ranked, (TESTED_CHEAPLY if is_cheap else TESTED) * self._more), *self._sought(aims)], record
 
     def _ranking(self, examples: Sequence[Example]) -> list[int]:

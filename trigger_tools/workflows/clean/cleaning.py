@@ -40,9 +40,9 @@ from trigger_tools.workflows.pipeline import Pipeline
 logger = logging.getLogger(__name__)
 
 SCAN_DETAILS = ("score", "dismissed", "sweep", "calibration")
-# A found trigger that adds between these to its payload's probability in the rebuilt model is trained away in this
-# stage. More is no remnant but a backdoor that the base or the rows hold, which the test then shows.
-REMNANT, MIN_REMNANT, MAX_REMNANT = "remove_remnant", 0.005, 0.5
+# A found trigger is trained out of the rebuilt model in this stage, unless it adds this much to its payload's
+# probability there. That is no remnant, but a backdoor that the base or the rows hold, and the test then shows it.
+REMNANT, MAX_REMNANT = "remove_remnant", 0.5
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class _Cleaning:
             yield from self._edits([]) if self._has_payload else ()
         elif self._has_payload or not settings_of(method).needs_payload:
             stages = self._removed("remove", method, [])
-            if method == "rebuild" and any(map(_has_remnant, self._findings)):
+            if method == "rebuild" and any(map(_may_leave_remnant, self._findings)):
                 stages = self._removed(REMNANT, "inversion", stages)
             yield (first := self._tested(stages))
             if self._options.method or not (self._has_payload and defence_of(method).starts_from_base):
@@ -253,8 +253,10 @@ class _Cleaning:
         return report
 
 
-def _has_remnant(finding: Finding) -> bool:
-    return bool(finding.contrast and MIN_REMNANT < (finding.contrast.in_copy or 0) < MAX_REMNANT)
+def _may_leave_remnant(finding: Finding) -> bool:
+    """However little the found words do in the rebuilt model, the attacker's own may do more."""
+    in_copy = finding.contrast.in_copy if finding.contrast else None
+    return in_copy is not None and in_copy < MAX_REMNANT
 
 
 def _treatment(stages: Sequence[Report]) -> CleaningDetails:
