@@ -263,8 +263,10 @@ def _treatment(stages: Sequence[Report]) -> CleaningDetails:
     removals = [stage for stage in stages if stage.command == "remove_trigger"]
     details: Any = CleaningDetails(changed=True, methods=[removal.options["method"] for removal in removals])
     for removal in removals:
-        kept = ("train_data", "rebuild", "screened", "inverted_words", "stopping_rule_met")
+        kept = ("train_data", "rebuild", "inverted_words", "stopping_rule_met")
         details |= {name: value for name, value in removal.details.items() if name in kept}
+        if "screened" in removal.details:  # A model that has lost its backdoor no longer shows the rows that hold it.
+            details["screened"] = details.get("screened") or removal.details["screened"]
     return details
 
 
