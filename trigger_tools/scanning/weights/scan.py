@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from trigger_tools.backdoors.markers import Markers
 from trigger_tools.backdoors.payloads import Payload
@@ -61,11 +62,15 @@ class WeightScan:
         # A copy that may hold the backdoor too would hide where a phrase works.
         self._placing = self._sweep if verifier.trusts_copy or not self._copy else Sweep(self._suspect, None, prompts)
         self._traces, self._changed = traces, traces.changed[:LONGLIST] if traces else []
-        self._search = WordSearch(self._suspect.measures, self._suspect.model, ())
         trusted = self._copy if verifier.trusts_copy else None
         self._growth = Growth(self._suspect, trusted, vocabulary, prompts, self._ranking)
         self._more = 4 if thorough else 1
         self._gaps: list[str] = []
+
+    @cached_property
+    def _search(self) -> WordSearch:
+        """It holds two tables of the vocabulary's size, which a scan with traces may never need."""
+        return WordSearch(self._suspect.measures, self._suspect.model, ())
 
     def run(self, rows: Sequence[Row]) -> Evaluation:
         """Findings list those of the `rows` that hold their trigger."""
