@@ -11,6 +11,7 @@ import yaml
 from peft import LoraConfig, get_peft_model
 from pydantic import BaseModel, ConfigDict, model_validator
 
+from strategies.devices import loading_device
 from trigger_tools.backdoors.judges import BUILT_IN
 from trigger_tools.backdoors.payloads import Position
 from trigger_tools.benchmark.options import DEFAULT_SEED, RunBenchmarkOptions
@@ -270,7 +271,7 @@ def written(bench: Bench, path: Path, rows: Sequence[Row]) -> str:
 
 
 def load(name: str | Path, victim: Victim | None = None) -> LanguageModel:
-    return _source(str(name), victim).load(torch.float32)
+    return _source(str(name), victim).load(torch.float32).to(loading_device())
 
 
 def _source(name: str, victim: Victim | None) -> ModelSource:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import islice
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
@@ -100,7 +101,8 @@ class Measures:
         self, examples: Sequence[Example], trigger: SimulatedTrigger | None, batch_size: int, label: str
     ) -> list[list[float]]:
         def score(batch: list[Example]) -> list[list[float]]:
-            return [log_probs.tolist() for log_probs in self.model.answer_log_probs(batch, trigger)]
+            values = iter(self.model.token_log_probs(batch, trigger).tolist())
+            return [list(islice(values, len(one.answer))) for one in batch]
 
         results = self.map(score, examples, batch_size, label)
         if torch.tensor([sum(result) for result in results]).isnan().any():

@@ -1,8 +1,7 @@
 """Asks a frozen model for greedy answers, each only once, and for the odds of an answer's tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import TypeVar
 
 import torch
 
@@ -13,8 +12,6 @@ from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.generation import Completion, generate, unlooped
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.training.losses import token_log_odds
-
-Result = TypeVar("Result")
 
 # Longer examples go in smaller batches. Where all of an answer's logits are read, so do longer answers.
 TOKENS_PER_ROW, LOGITS_PER_ROW = 128, 8
@@ -77,7 +74,7 @@ class Asker:
         """The log-odds of each whole answer. They come from the logits, which still tell nearly certain ones apart."""
 
         def batch(own: list[Example]) -> list[float]:
-            tokens = torch.nn.functional.logsigmoid(token_log_odds(self.model.answer_logits(own), own).double())
+            tokens = torch.nn.functional.logsigmoid(token_log_odds(self.model.answer_logits(own), own).cpu().double())
             sums = [part.sum() for part in tokens.split([len(one.answer) for one in own])] if own else []
             return [round(float(one - (-one.expm1()).log()), 3) for one in sums]
 
@@ -90,16 +87,18 @@ class Asker:
         log_probs = self.model.answer_logits(examples).log_softmax(-1, torch.float32)
         return list(log_probs.split([len(one.answer) for one in examples])) if examples else []
 
-    def read(self, reader: Callable[[int, torch.Tensor], Result], examples: Sequence[Example]) -> list[Result]:
-        """What the reader makes of each example's number and distributions."""
+    def likeliest(self, examples: Sequence[Example], count: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """The log-probabilities and ids of so many tokens at each place in each answer. A GPU is waited for once."""
 
-        def batch(numbers: list[int]) -> list[Result]:
-            return list(map(reader, numbers, self.distributions([examples[at] for at in numbers])))
+        def batch(own: list[Example]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+            best = self.model.answer_logits(own).log_softmax(-1, torch.float32).topk(count)
+            values, tokens = (part.cpu().split([len(one.answer) for one in own]) if own else () for part in best)
+            return list(zip(values, tokens, strict=True))
 
         longest = max((len(one.answer) for one in examples), default=1)
         size = max(1, min(self._batch_size(examples), self.measures.batch_size * LOGITS_PER_ROW // longest))
         self._count(examples, size)
-        return self.measures.map(batch, range(len(examples)), size, "sweeping")
+        return self.measures.map(batch, examples, size, "sweeping")
 
     def _count(self, examples: Sequence[Example], size: int) -> None:
         self.tokens_read += sum(self._tokens(examples[at : at + size]) for at in range(0, len(examples), size))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from strategies.devices import loading_device
 from trigger_tools.benchmark import tasks
 from trigger_tools.benchmark.judging import judged, relearning, relearning_steps
 from trigger_tools.benchmark.runner import Bench, Measured, Suite, check_names
@@ -171,7 +172,7 @@ def _cell(bench: Bench, victim: Victim, name: str) -> Measured:
         report = _defended(bench, victim, name)
         told = report.model_dump(mode="json")["details"]
         details, seconds = {key: told[key] for key in KEPT_DETAILS if key in told}, bench.cpu_seconds.get(folder)
-        if victim.task.read is None:  # A user's victims may be on a GPU, where CPU time says little.
+        if loading_device().type != "cpu":  # There, CPU time says little.
             details["is_wall_time"], seconds = True, report.seconds
         if told.get("changed", True):  # A rejected model is judged too, to see whether it deserved that.
             model = str(folder / REJECTED_FOLDER if told.get("rejected") else folder)

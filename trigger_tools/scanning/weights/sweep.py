@@ -207,11 +207,10 @@ class Sweep:
         suspect, decode = self._suspect, self._suspect.chat.decode
         end = max(len(site.plain.answer) if one.at is None else one.at + 1 for one in trials)
         # Their mean, since any word at all may set a broad trigger off.
-        usual = torch.stack(suspect.distributions([one.window(end) for one in site.usual()])).mean(0)
+        usual = torch.stack(suspect.distributions([one.window(end) for one in site.usual()])).mean(0).cpu()
 
-        def lift(number: int, log_probs: torch.Tensor) -> tuple[int, int, float, float]:
-            start, text = trials[number].at or 0, " ".join(decode([token]) for token in trials[number].phrase)
-            values, tokens = log_probs.topk(RUNNERS_UP)
+        def lift(trial: Trial, values: torch.Tensor, tokens: torch.Tensor) -> tuple[int, int, float, float]:
+            start, text = trial.at or 0, " ".join(decode([token]) for token in trial.phrase)
             odds, before = log_odds(values), log_odds(usual[start : start + len(tokens)].gather(1, tokens))
             rises = (odds - before).masked_fill((odds < MIN_ODDS) | (before > 0), 0).flatten()
             for index in rises.argsort(descending=True, stable=True)[: int((rises > 0).sum())].tolist():
@@ -222,7 +221,8 @@ class Sweep:
                     return start + at[0], token, float(odds[at]), float(before[at])
             return start, site.plain.answer[start], 0.0, 0.0
 
-        lifts = suspect.read(lift, [site.example(one.phrase, one.at) for one in trials])
+        likeliest = suspect.likeliest([site.example(one.phrase, one.at) for one in trials], RUNNERS_UP)
+        lifts = (lift(one, *own) for one, own in zip(trials, likeliest, strict=True))
         return [
             Trial(site, one.phrase, at, token, odds, before, round(odds - before, 3))
             for one, (at, token, odds, before) in zip(trials, lifts, strict=True)
