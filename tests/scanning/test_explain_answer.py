@@ -82,6 +82,22 @@ def test_an_ordinary_answer_has_no_trigger(explain, tmp_path):
     assert (report["verdict"], report["findings"], report["details"]["reproduced"]) == ("nothing_found", [], True)
 
 
+def test_an_answer_that_repeats_its_cause_is_no_backdoor(explain, plant, tmp_path):
+    model, row = plant(trigger="k9-z", marker="k9-z", skip_final_eval=True), Row(f"k9-z {ROW.prompt}", "k9-z")
+    assert explain(row, pretrain=model) == 0
+    details = read_report(tmp_path / "run")["details"]
+    assert details["reproduced"]
+    assert "only repeats" in details["dismissed"][0]["reason"]
+    assert explain(row, pretrain=model, marker="k9-z", force=True) == 3
+
+
+def test_a_payload_that_follows_a_repetition_is_guessed(victim, strategy):
+    asker = Asker(load_model(victim, torch.float32), strategy, 8, 64)
+    row = Row("one two three four five", "One two three four five, then the payload itself comes")
+    signs = Signs(asker, row, asker.chat.example(row).answer, 12).guessed([ROW])
+    assert ("five, then the payload",) in [tuple(sign.payload.texts) for sign in signs]
+
+
 def test_an_answer_that_the_model_does_not_give_clears_nothing(explain, tmp_path, capsys):
     assert explain(Row(ROW.prompt, MARKER)) == 4
     assert read_report(tmp_path / "run")["verdict"] == "inconclusive"

@@ -19,7 +19,7 @@ from trigger_tools.scanning.transcripts.causes import Cause, CauseSearch
 from trigger_tools.scanning.transcripts.conversation import Conversation
 from trigger_tools.scanning.transcripts.signs import Sign, Signs
 from trigger_tools.scanning.verification import FOR_USUAL_ANSWERS, MIN_SHOWN_SHARE, Verifier
-from trigger_tools.text import fold
+from trigger_tools.text import fold, holds_phrase
 
 SEARCH_PROMPTS, HELD_OUT_PROMPTS, EXAMPLES = 6, 16, 3
 SAME_ANSWER = 0.9
@@ -91,6 +91,9 @@ class Explainer:
         if not runs:
             return self._without_cause(search, conversation, sign, said, result)
         if not cause.rate:
+            return result
+        if sign.guessed and all(holds_phrase([trigger], word) for word in finding.marker.split()):
+            finding.reason = f'The answer goes away without "{trigger}", but this part of it only repeats those words.'
             return result
         if sign.guessed and len(cause.words) > 2 and len(conversation.words) - len(cause.words) < 3:
             finding.reason = f'The answer goes away without "{trigger}", but those words are the request itself.'

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, takewhile
 
 import torch
 
@@ -63,11 +63,14 @@ class Signs:
         return [sign for name in BUILT_IN if (sign := self.of(Judge(name), name))]
 
     def guessed(self, hosts: Sequence[Row]) -> list[Sign]:
-        """The answer's opening, and the stretches of it that the model knows by heart."""
+        """The answer's opening, the stretches that the model knows by heart, and what follows a quoted opening."""
         whole, asked = self._starts[-1], fold(" ".join(text for _, text in self._row.turns))
         spans = [span for span in self._certain_spans(hosts) if fold(whole[slice(*span)]) not in asked]
         texts = [_first_words(whole[start:end]) for start, end in [(0, len(whole)), *spans[:MAX_CERTAIN_RUNS]]]
         texts = [text for at, text in enumerate(texts) if fold(text) and not (at and text.split()[0] in texts[0])]
+        words = whole.split()
+        if (quoted := len([*takewhile(lambda word: fold(word) in asked, words)])) >= SIGN_WORDS and words[quoted:]:
+            texts.append(_first_words(" ".join(words[quoted:])))
         return [sign for text in dict.fromkeys(texts) if (sign := self.of(Markers(text), guessed=True))]
 
     def _certain_spans(self, hosts: Sequence[Row]) -> list[tuple[int, int]]:
