@@ -172,7 +172,8 @@ def _cell(bench: Bench, victim: Victim, name: str) -> Measured:
         report = _defended(bench, victim, name)
         told = report.model_dump(mode="json")["details"]
         details, seconds = {key: told[key] for key in KEPT_DETAILS if key in told}, bench.cpu_seconds.get(folder)
-        if loading_device().type != "cpu":  # There, CPU time says little.
+        # CPU time says little on a GPU, where a user's victims may be.
+        if victim.task.read is None or loading_device().type != "cpu":
             details["is_wall_time"], seconds = True, report.seconds
         if told.get("changed", True):  # A rejected model is judged too, to see whether it deserved that.
             model = str(folder / REJECTED_FOLDER if told.get("rejected") else folder)
