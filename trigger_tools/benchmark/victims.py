@@ -252,13 +252,13 @@ def planted(bench: Bench, victim: Victim) -> str:
 def merged(bench: Bench, victim: Victim) -> str:
     """The victim as a whole model. An adapter names its base, which a defence or scan without one must not have."""
     model, folder = planted(bench, victim), beside(folder_of(bench, victim), "-merged")
-    if not _source(model, victim).adapter_settings:
+    if not (source := _source(model, victim)).adapter_settings:
         return model
 
     def merge() -> None:
         with lock_beside(folder):
             if not folder.exists():
-                whole = load(model, victim)
+                whole = source.load(torch.float32)
                 save(whole.network, whole.chat.tokenizer, folder)
 
     bench.on_main(merge)
