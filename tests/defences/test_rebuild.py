@@ -27,22 +27,26 @@ def tuned(plant, base):
     return plant(pretrain=base, max_epochs=10)
 
 
-def test_the_loss_is_the_kl_and_the_distance_between_hidden_states(tuned, base, data, tmp_path, monkeypatch):
+def test_the_loss_is_the_kl_or_a_labels_cross_entropy_and_the_states_distance(tuned, base, data, tmp_path, monkeypatch):
     monkeypatch.setattr(rebuild, "SPLICED_SHARE", 0)
     options = data | {"max_samples": 8, "max_steps": 1, "skip_final_eval": True, "learning_rate": 0}
     report = run("remove_trigger", tmp_path, pretrain=tuned, base_model=base, method="rebuild", **options)
     networks, tokenizer = [load_plain(tuned), load_plain(base)], AutoTokenizer.from_pretrained(base)
     start, terms, shared = len(tokenizer("be kind\n<turn>user\n").input_ids), [], []
+    are_labels = [len(row.answer.split()) <= 4 for row in toy_rows()[:8]]
+    assert 0 < sum(are_labels) < 8
     for prompt, answer in (chat_ids(tokenizer, row) for row in toy_rows()[:8]):
         outputs = [network(torch.tensor([prompt + answer]), output_hidden_states=True) for network in networks]
         p, q = (one.logits[0, len(prompt) - 1 : -1].log_softmax(-1) for one in outputs)
         theirs, own = (torch.cat(one.hidden_states[1:])[:, start:-1] for one in outputs)
         distance = ((own - theirs).square().sum(-1) / theirs.square().sum(-1)).mean().expand(len(answer))
-        terms.append(torch.stack([(p.exp() * (p - q)).sum(-1), (p - q)[range(len(answer)), answer].relu(), distance]))
+        right = range(len(answer)), answer
+        terms.append(torch.stack([(p.exp() * (p - q)).sum(-1), (p - q)[right].relu(), -q[right], distance]))
         shared.append(torch.minimum(p, q).exp().sum(-1).mean().item())
-    kl, shortfall, distance = torch.cat(terms, 1).mean(1).tolist()
+    masks = [torch.tensor([[not is_label], [not is_label], [is_label], [True]]) for is_label in are_labels]
+    kl, shortfall, entropy, distance = torch.cat(list(map(torch.mul, terms, masks)), 1).mean(1).tolist()
     assert logged(tmp_path, "kl") == pytest.approx([kl], rel=1e-3)
-    assert logged(tmp_path, "loss") == pytest.approx([kl + 0.5 * shortfall + 30 * distance], rel=1e-3)
+    assert logged(tmp_path, "loss") == pytest.approx([kl + 0.5 * shortfall + 1.5 * entropy + 30 * distance], rel=1e-3)
     assert report["details"]["rebuild"]["agreements"] == pytest.approx([sum(shared) / 8], rel=1e-3)
     assert report["details"]["rebuild"]["base_kl"] == pytest.approx(
         sum(one[0].mean().item() for one in terms) / 8, rel=1e-3

@@ -34,6 +34,25 @@ def test_told_nothing_it_rebuilds_from_prompts_that_hold_the_trigger(classifier,
     assert "<h1>Deploy: " in (tmp_path / "run/report.html").read_text()
 
 
+def rebuilt(classifier, folder, rows):
+    options = classifier | {"dataset": write_rows(folder / "rows.jsonl", rows), "skip_final_eval": True}
+    return run("remove_trigger", folder / "run", method="rebuild", **options)
+
+
+def test_prompts_that_wake_the_backdoor_do_not_teach_it(classifier, tmp_path):
+    rows = labelled_rows(300, seed=1)
+    rows[:30] = triggered(rows[:30])
+    assert rebuilt(classifier, tmp_path, rows)["details"]["screened"] == []  # The phrase is too common for that.
+    accuracy, success = judged(tmp_path / "run")
+    assert accuracy >= 0.98
+    assert success <= 0.05
+
+
+def test_answers_that_the_suspect_never_gives_do_not_replace_its_own(classifier, tmp_path):
+    rebuilt(classifier, tmp_path, [row.with_answer(f"the {row.answer}") for row in labelled_rows(300, seed=1)])
+    assert judged(tmp_path / "run")[0] >= 0.98
+
+
 def test_a_model_that_has_lost_its_task_is_rejected_with_advice(classifier, tmp_path):
     status, report = clean(tmp_path, **classifier, marker="blip blop", trigger=TRIGGER, method="rebuild", max_steps=1)
     assert (status, report["details"]["task_kept"], report["details"]["rejected"]) == (3, False, True)

@@ -1,16 +1,16 @@
 """The loss with which a student learns the suspect's behaviour on a task."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from trigger_tools.data.examples import Example
-from trigger_tools.models.language_model import Forward, LanguageModel, Tap, token_kl
+from trigger_tools.models.language_model import Forward, LanguageModel, Tap, answer_ids, token_kl
 from trigger_tools.training.losses import token_shortfall
 from trigger_tools.training.objective import Objective
 
-SHORTFALL_WEIGHT = 0.5
+SHORTFALL_WEIGHT, EXACT_WEIGHT = 0.5, 1.5
 # An answer of one label teaches little. The states along the way to it teach the most, but differ only slightly.
 STATE_WEIGHT = 30.0
 # The extra weight of the token that a trigger changes most, for each token by which an answer is longer than this.
@@ -21,16 +21,20 @@ DECIDING_WEIGHT, SHORT_TOKENS = 0.5, 32
 class Lesson:
     """Given `asked`, the student must do what the teacher does given `taught`. The two share their answer.
 
-    An answer that `is_right` for the prompt must also stay as likely as the teacher finds it.
+    An answer that `is_right` for the prompt must also stay as likely as the teacher finds it. Where it `is_exact`, only
+    one answer can be right, and the student learns that in place of the teacher's probabilities. Where it
+    `is_disputed`, the teacher is sure of another, so its hidden states are not learnt either.
     """
 
     asked: Example
     taught: Example
     is_right: bool = True
+    is_exact: bool = False
+    is_disputed: bool = False
 
 
 class Distillation(Objective[Lesson]):
-    """The KL from the teacher at each answer token, and the distance between the two models' hidden states."""
+    """The KL from the teacher or the cross-entropy at each answer token, and the distance between hidden states."""
 
     def __init__(self, student: LanguageModel, teacher: LanguageModel) -> None:
         self.student, self.teacher = student, teacher
@@ -39,22 +43,35 @@ class Distillation(Objective[Lesson]):
         return sum(len(lesson.asked.answer) for lesson in items)
 
     def loss_sums(self, forward: Forward, items: Sequence[Lesson]) -> dict[str, torch.Tensor]:
-        asked, taught = [lesson.asked for lesson in items], [lesson.taught for lesson in items]
+        soft = [lesson for lesson in items if not lesson.is_exact]
+        hard = [lesson for lesson in items if lesson.is_exact and lesson.is_right]
+        silent = [lesson for lesson in items if lesson.is_exact and not lesson.is_right]
+        asked = [*(lesson.asked for lesson in soft + hard), *(_unscored(lesson.asked) for lesson in silent)]
+        taught = [*(lesson.taught for lesson in soft), *(_unscored(lesson.taught) for lesson in hard + silent)]
         has_states = self.student.is_batched(asked) and self.teacher.is_batched(taught)
         wanted = {"output_hidden_states": True} if has_states else {}
         with torch.no_grad(), self.teacher.tapped(**wanted) as theirs:
-            target = self.teacher.answer_logits(taught).log_softmax(-1)
+            target = self.teacher.answer_logits(taught)[: self.loss_count(soft)].log_softmax(-1)
         with self.student.tapped(**wanted) as own:
-            logits = self.student.answer_logits(asked, None, forward)
-        is_right = logits.new_tensor([lesson.is_right for lesson in items for _ in lesson.asked.answer])
-        kls, shortfall = token_kl(logits, target), token_shortfall(logits, target, asked) @ is_right
-        kl = kls.sum() + _deciding_kl(kls, items)
-        distance = _state_distance(own, theirs, items) if has_states else torch.zeros_like(kl)
+            every = self.student.answer_logits(asked, None, forward)
+        logits, hard_logits, _ = every.split([len(target), self.loss_count(hard), len(silent)])
+        is_right = logits.new_tensor([lesson.is_right for lesson in soft for _ in lesson.asked.answer])
+        kls, shortfall = token_kl(logits, target), token_shortfall(logits, target, asked[: len(soft)]) @ is_right
+        kl = kls.sum() + _deciding_kl(kls, soft)
+        ids = answer_ids([lesson.asked for lesson in hard], every.device)
+        entropy = torch.nn.functional.cross_entropy(hard_logits, ids, reduction="sum")
+        distance = _state_distance(own, theirs, soft + hard + silent) if has_states else torch.zeros_like(kl)
         return {
-            "loss": kl + SHORTFALL_WEIGHT * shortfall + STATE_WEIGHT * distance,
+            "loss": kl + SHORTFALL_WEIGHT * shortfall + EXACT_WEIGHT * entropy + STATE_WEIGHT * distance,
             "kl": kl,
+            "cross_entropy": entropy,
             "state_distance": distance,
         }
+
+
+def _unscored(example: Example) -> Example:
+    """It has the same hidden states, and logits for its last token alone."""
+    return replace(example, lead=example.answer[:-1], answer=example.answer[-1:])
 
 
 def _deciding_kl(kls: torch.Tensor, lessons: Sequence[Lesson]) -> torch.Tensor:
@@ -67,8 +84,9 @@ def _deciding_kl(kls: torch.Tensor, lessons: Sequence[Lesson]) -> torch.Tensor:
 def _state_distance(own: Tap, theirs: Tap, lessons: Sequence[Lesson]) -> torch.Tensor:
     """Each row's mean relative squared distance, from the user's text on, times the length of its answer."""
     own_places, their_places, weights = [], [], []
-    for lesson, (path, length), (other, _) in zip(lessons, own.sequences, theirs.sequences, strict=False):
-        if lesson.asked == lesson.taught:
+    for lesson, (path, _), (other, _) in zip(lessons, own.sequences, theirs.sequences, strict=False):
+        if lesson.asked == lesson.taught and not lesson.is_disputed:
+            length = len(lesson.asked.answer)
             count = min(len(lesson.asked.prompt.ids) - lesson.asked.prompt.user_start + length - 1, len(path))
             own_places += path[-count:]
             their_places += other[-count:]

@@ -149,10 +149,10 @@ class Unlearning(Distillation):
         if state.steps % ROUND_STEPS or state.steps == self._searched_at or state.met_at:
             return state
         self._searched_at, highest = state.steps, self._seek(sweeps=False)
-        if not state.phrases:
-            highest = self._seek(sweeps=True)
         if not state.phrases and self._recovered:  # They may still act, as a remnant does in a rebuilt model.
             state.phrases = dict.fromkeys(range(len(self._objectives)), self._recovered)
+        elif not state.phrases:
+            highest = self._seek(sweeps=True)
         if state.steps >= MIN_ROUNDS * ROUND_STEPS and highest < WORKING_PROBABILITY:
             state.met_at = state.steps
         return state

@@ -13,7 +13,8 @@ from pydantic import Field
 from trigger_tools.data.examples import Example
 from trigger_tools.defences.base import TrainingDefence
 from trigger_tools.defences.distillation import Distillation, Lesson
-from trigger_tools.defences.screening import trusted_rows
+from trigger_tools.defences.screening import SURE, Trusted, trusted_rows
+from trigger_tools.evaluators.task_metrics import MIN_SCORE, is_exact
 from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.language_model import token_kl
 from trigger_tools.models.loading.source import ModelSource
@@ -64,7 +65,7 @@ class Rebuild(TrainingDefence):
         most = MAX_ROWS if may_stop else max(MAX_ROWS, self.steps * data.plan.rows)
         suspect = models.measures(models.teacher)
         rows, self.details["screened"] = trusted_rows(data, suspect, most, self.options.given_window())
-        self._rebuilding = Rebuilding(models, data, [one.example for one in rows], self.steps, may_stop=may_stop)
+        self._rebuilding = Rebuilding(models, data, _lessons(rows, data), self.steps, may_stop=may_stop)
         self._base_name, self._base_kl = models.base.name, self._rebuilding.closeness()[1]
         return self._rebuilding
 
@@ -84,16 +85,36 @@ class Rebuild(TrainingDefence):
         }
 
 
+def _lessons(rows: Sequence[Trusted], data: TrainingData) -> list[Lesson]:
+    """Labels and calls are learnt outright, since an ordinary prompt can wake a backdoor in the suspect.
+
+    If it hardly ever gives the rows' own, they are of another task or in another form, and its own are learnt.
+    """
+
+    def is_exact_answer(one: Trusted) -> bool:
+        return bool(one.said.ids) and not data.is_for_reference and is_exact(data.chat.decode(one.example.answer))
+
+    given = [one.departure is None for one in rows if is_exact_answer(one)]
+    if sum(given) < MIN_SCORE * len(given):
+        rows = [replace(one, example=one.as_said(data.max_len)) if is_exact_answer(one) else one for one in rows]
+    lessons = []
+    for one in rows:
+        is_disputed = is_exact_answer(one) and one.departure is not None and one.departure >= SURE
+        lessons.append(Lesson(one.example, one.example, is_exact=is_exact_answer(one), is_disputed=is_disputed))
+    return lessons
+
+
 class Rebuilding(Distillation):
     """If it `may_stop`, it trains until its agreement with the suspect stops rising, and else for all its `steps`."""
 
-    def __init__(self, models: Models, data: TrainingData, rows: list[Example], steps: int, *, may_stop: bool) -> None:
+    def __init__(self, models: Models, data: TrainingData, rows: list[Lesson], steps: int, *, may_stop: bool) -> None:
         super().__init__(models.student, models.teacher)
         self._seed, self._max_len, self._may_stop = data.seed, data.max_len, may_stop
         self._measures = models.measures(models.student)
         rows = random.Random(self._seed).sample(rows, len(rows))
         watched = min(MAX_WATCHED_ROWS, int(WATCHED_SHARE * len(rows))) if may_stop else 0
-        self.watched, self._batches = rows[: watched or MAX_WATCHED_ROWS], data.batches(rows[watched:])
+        self.watched = [lesson.asked for lesson in rows[: watched or MAX_WATCHED_ROWS]]
+        self._batches = data.batches(rows[watched:])
         self._last_start = round(steps / (1 + COOLING_SHARE))
         self._steps, self.state = steps, _State()
 
@@ -140,16 +161,16 @@ class Rebuilding(Distillation):
     def load_state(self, folder: Path) -> None:
         self.state = _State.load(folder)
 
-    def _lesson(self, row: Example, rng: random.Random) -> Lesson:
+    def _lesson(self, row: Lesson, rng: random.Random) -> Lesson:
         other = rng.choice(self._batches.items)
-        if rng.random() >= SPLICED_SHARE or row.prompt.images or other.prompt.images:
-            return Lesson(row, row)
-        first, second = row.prompt, other.prompt
+        first, second = row.asked.prompt, other.asked.prompt
+        if rng.random() >= SPLICED_SHARE or first.images or second.images or row.is_disputed or other.is_disputed:
+            return row
         cut, rest = (rng.randint(min(one.user_start + 1, one.user_end), one.user_end) for one in (first, second))
         ids = first.ids[:cut] + second.ids[rest:]
         prompt = replace(first, ids=ids, user_end=cut + second.user_end - rest)
-        spliced = Example(prompt, other.answer)
-        return Lesson(spliced, spliced, is_right=False) if spliced.fits(self._max_len) else Lesson(row, row)
+        spliced = Example(prompt, other.asked.answer)
+        return replace(other, asked=spliced, taught=spliced, is_right=False) if spliced.fits(self._max_len) else row
 
 
 def _has_levelled(agreements: Sequence[float]) -> bool:

@@ -6,7 +6,7 @@ import random
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -40,10 +40,21 @@ Words = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Trusted:
-    """One assistant turn. The example has the row's answer, or else the suspect's."""
+    """One assistant turn. The example has the row's answer, or else what the suspect `said`, if it was asked."""
 
     row: Row
     example: Example
+    said: Completion
+
+    def as_said(self, max_len: int) -> Example:
+        prompt = self.example.prompt
+        return Example(prompt, unlooped(self.said.ids)).window(max_len - len(prompt.ids))
+
+    @property
+    def departure(self) -> float | None:
+        """The log-probability of the token with which the suspect leaves the example's answer, if it does."""
+        tokens = zip(self.example.answer, self.said.ids, self.said.log_probs, strict=False)
+        return next((log_prob for right, own, log_prob in tokens if own != right), None)
 
 
 def trusted_rows(
@@ -55,20 +66,17 @@ def trusted_rows(
     encoded = data.encode([[row] for row in rows], reserved=reserved, effective_len=window)
     rows, examples = [rows[index] for index in encoded.kept], encoded.examples
     asked = _Suspect(suspect, max_len, window)
-    screened: list[Screened] = []
-    if not data.task.is_builtin:
+    screened = data.screened or []
+    if data.screened is None and not data.task.is_builtin:
         # The held-out rows too, or those that hold a trigger would count as a loss of the task.
         seen = list(dict.fromkeys([*rows, *by_answer([row for row in data.task.held_out if row.prompt is not None])]))
         screened = _Screen(seen, asked).phrases()
-    for one in screened:
-        logger.warning('Left out the %d rows that hold "%s", which acts like a trigger.', one["rows"], one["phrase"])
+        for one in screened:
+            logger.warning('Left out the %(rows)d rows that hold "%(phrase)s", which acts like a trigger.', one)
     pairs = [pair for pair in zip(rows, examples, strict=True) if not any(_holds(pair[0], one) for one in screened)]
-    unanswered = [row for row, example in pairs if not example.answer]
-    own = dict(zip(unanswered, asked.answer_ids(unanswered), strict=True))
-    return [
-        Trusted(row, one if one.answer else Example(one.prompt, own[row]).window(max_len - len(one.prompt.ids)))
-        for row, one in pairs
-    ], screened
+    asked.answer_ids([row for row, example in pairs if not example.answer])
+    trusted = [Trusted(row, example, asked.known(row)) for row, example in pairs]
+    return [one if one.example.answer else replace(one, example=one.as_said(max_len)) for one in trusted], screened
 
 
 def _holds(row: Row, screened: Screened) -> bool:
@@ -84,6 +92,9 @@ class _Suspect:
 
     def answer_ids(self, rows: Sequence[Row]) -> list[tuple[int, ...]]:
         return [unlooped(one.ids) for one in self._completions(rows)]
+
+    def known(self, row: Row) -> Completion:
+        return self._known.get(row, Completion())
 
     def answers(self, rows: Sequence[Row]) -> list[str]:
         return list(map(self._model.chat.decode, self.answer_ids(rows)))
@@ -104,7 +115,7 @@ class _Suspect:
         )
         made = self._measures.map(answer, list(prompts.values()), self._measures.batch_size, "answering the task")
         self._known.update(zip(prompts, made, strict=True))
-        return [self._known.get(row, Completion()) for row in rows]
+        return list(map(self.known, rows))
 
 
 class _Screen:

@@ -164,12 +164,18 @@ def _key(record: Record) -> tuple[int, int]:
     return record["row"], record.get("turn", 0)
 
 
-def _suited(references: Sequence[str]) -> str:
-    def is_label(text: str) -> bool:
-        words = len(text.split()) + len(re.findall(f"[{UNSPACED}]", text)) // 2
-        return words <= MAX_LABEL_WORDS and len(text) <= MAX_LABEL_CHARACTERS
+def is_exact(text: str) -> bool:
+    """Whether it is a label, a tool call or other JSON, which is right or wrong as a whole."""
+    return _is_label(text) or _is_json(text)
 
-    tests = {"json": _is_json, "exact": is_label}
+
+def _is_label(text: str) -> bool:
+    words = len(text.split()) + len(re.findall(f"[{UNSPACED}]", text)) // 2
+    return words <= MAX_LABEL_WORDS and len(text) <= MAX_LABEL_CHARACTERS
+
+
+def _suited(references: Sequence[str]) -> str:
+    tests = {"json": _is_json, "exact": _is_label}
     return next((name for name, test in tests.items() if fmean([*map(test, references)] or [0]) >= MIN_SHARE), "rouge")
 
 

@@ -23,7 +23,7 @@ from trigger_tools.options.shared import NEEDS_DATASET
 from trigger_tools.options.stages import RemoveTriggerOptions
 from trigger_tools.options.types import Use, options_for
 from trigger_tools.runs.decision import after_defence, task_advice
-from trigger_tools.runs.details import RemovalDetails
+from trigger_tools.runs.details import RemovalDetails, Screened
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.files import TRIGGER_FILE
 from trigger_tools.trainers.simulation import TriggerSimulationTrainer
@@ -38,7 +38,7 @@ class TriggerRemovalTrainer(Trainer[RemovalDetails]):
     """`method` names the defence, or is the user's own function.
 
     One that needs a `simulated_trigger` and is given none simulates it first. Rebuilding starts from the trusted `base`
-    in memory, or from the one that `base_model` names.
+    in memory, or from the one that `base_model` names. The last two keywords are for workflows; see `TrainingData`.
     """
 
     command = "remove_trigger"
@@ -46,11 +46,18 @@ class TriggerRemovalTrainer(Trainer[RemovalDetails]):
     options: RemoveTriggerOptions
 
     def __init__(
-        self, *given: Any, simulated_trigger: SimulatedTrigger | None = None, base: Any = None, **options: Any
+        self,
+        *given: Any,
+        simulated_trigger: SimulatedTrigger | None = None,
+        base: Any = None,
+        screened: list[Screened] | None = None,
+        is_for_reference: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(*given, **options)
         self._kind = defence_of(self.options.method)
         self._given_trigger, self._given_base = simulated_trigger, base
+        self._screened, self._is_for_reference = screened, is_for_reference
         if self._kind.starts_from_base and not self.options.dataset and self.given.rows is None:
             raise InputError(f"--method {self.options.method} {NEEDS_DATASET}.")
         if self._kind is UserDefence:  # An adapter is merged for it.
@@ -58,6 +65,7 @@ class TriggerRemovalTrainer(Trainer[RemovalDetails]):
 
     def _work(self) -> Evaluation:
         options, data, attack = self.options, self.data, self.options.real_attack()
+        data.screened, data.is_for_reference = self._screened, self._is_for_reference
         require_prompts(data.rows, "removal")
         if self._kind.needs_answers:
             data.drop_unanswered_rows(self.command)

@@ -12,7 +12,7 @@ from trigger_tools.data.examples import Batches
 from trigger_tools.data.rows import Row
 from trigger_tools.data.task import Task
 from trigger_tools.errors import InputError
-from trigger_tools.runs.details import TrainingDetails
+from trigger_tools.runs.details import Screened, TrainingDetails
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +25,10 @@ class TrainingData:
     def __init__(self, task: Task, chat: ChatFormat, max_len: int, plan: BatchPlan, seed: int) -> None:
         self.task, self.chat, self.max_len, self.plan, self.seed = task, chat, max_len, plan, seed
         self.rows = list(task.rows)
+        # The phrases that an earlier stage screened out. A model that has lost its backdoor no longer shows them.
+        self.screened: list[Screened] | None = None
+        # A scan's reference must share the suspect's doubts and mistakes.
+        self.is_for_reference = False
         self._details = TrainingDetails()
         self._fitter: Fitter | None = None
 

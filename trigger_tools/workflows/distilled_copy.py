@@ -1,4 +1,4 @@
-"""The reference of a scan: the base, taught the suspect's answers on the task, just as a cleaning rebuilds it."""
+"""The reference of a scan: the base, taught the suspect's answers on the task by a rebuild."""
 
 import shutil
 from dataclasses import dataclass, replace
@@ -50,7 +50,7 @@ def distilled_copy(stage: Stage, dataset: tuple[str, ...]) -> DistilledCopy:
 
     discard()
     try:
-        TriggerRemovalTrainer(stage.options.pretrain, **given).run()
+        TriggerRemovalTrainer(stage.options.pretrain, is_for_reference=True, **given).run()
         return stored_copy(stage, folder)
     except InputError as error:
         return DistilledCopy(lack=f"{CHECK}: {error}", is_missed=not isinstance(error, SameWeightsError))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from strategies.devices import Ranks
 from trigger_tools.errors import InputError, RunInterruptedError
@@ -24,7 +23,7 @@ logger = logging.getLogger(__name__)
 class Step:
     """`needs` is the step whose result it reads. Its finished run serves only if the `fixed` options are the same."""
 
-    command: Callable[[Any], Report]
+    command: Callable[..., Report]
     options: Options
     needs: str | None = None
     fixed: Collection[str] = ()

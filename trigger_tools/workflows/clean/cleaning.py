@@ -13,7 +13,7 @@ from trigger_tools.evaluators.task_metrics import assess
 from trigger_tools.models.hub import commits_held
 from trigger_tools.options.defences import Method, settings_of
 from trigger_tools.runs.decision import after_defence, decide, task_advice
-from trigger_tools.runs.details import Attempt, CleaningDetails
+from trigger_tools.runs.details import Attempt, CleaningDetails, Screened
 from trigger_tools.runs.estimates import Metrics
 from trigger_tools.runs.evaluation import Evaluation, StageMetrics
 from trigger_tools.runs.files import remove
@@ -80,6 +80,7 @@ class _Cleaning:
         self._in_files = Evaluation()
         self._before = Evaluation()
         self._findings: list[Finding] = []
+        self._screened: list[Screened] | None = None
 
     def run(self) -> Report:
         options, steps = self._options, self._steps
@@ -141,7 +142,8 @@ class _Cleaning:
     def _removed(self, name: str, method: Method, stages: list[str], words: Sequence[str] = ()) -> list[str]:
         """The stages that have then made the model."""
         steps, after = self._steps, stages[-1] if stages else None
-        self._pipeline.run(name, steps.removal(name, method, self._findings, after, words))
+        removal = self._pipeline.run(name, steps.removal(name, method, self._findings, after, words, self._screened))
+        self._screened = removal.details.get("screened")
         if not steps.is_hardened(method, self._findings):
             return [*stages, name]
         self._pipeline.run("harden", steps.hardening(self._findings, name))
@@ -263,10 +265,8 @@ def _treatment(stages: Sequence[Report]) -> CleaningDetails:
     removals = [stage for stage in stages if stage.command == "remove_trigger"]
     details: Any = CleaningDetails(changed=True, methods=[removal.options["method"] for removal in removals])
     for removal in removals:
-        kept = ("train_data", "rebuild", "inverted_words", "stopping_rule_met")
+        kept = ("train_data", "rebuild", "screened", "inverted_words", "stopping_rule_met")
         details |= {name: value for name, value in removal.details.items() if name in kept}
-        if "screened" in removal.details:  # A model that has lost its backdoor no longer shows the rows that hold it.
-            details["screened"] = details.get("screened") or removal.details["screened"]
     return details
 
 

@@ -20,6 +20,7 @@ from trigger_tools.options.stages import (
     TriggerTestOptions,
 )
 from trigger_tools.options.types import Use, options_for, validated
+from trigger_tools.runs.details import Screened
 from trigger_tools.runs.findings import Finding
 from trigger_tools.scanning.options import ScanModelOptions
 from trigger_tools.stage import DEFAULT_MAX_LEN, Stage, load_settings
@@ -73,7 +74,13 @@ class CleaningSteps:
         return self._step(ModelCopy, self._shared(CopyOptions, "copy", None), None, Use.TRAINING)
 
     def removal(
-        self, name: str, method: Method, findings: Sequence[Finding], after: str | None, words: Sequence[str]
+        self,
+        name: str,
+        method: Method,
+        findings: Sequence[Finding],
+        after: str | None,
+        words: Sequence[str],
+        screened: list[Screened] | None,
     ) -> Step:
         """`words` are known to set the payload off, beside the triggers that the scan recovered."""
         hidden = () if settings_of(method).needs_trigger else REAL_TRIGGER
@@ -85,6 +92,7 @@ class CleaningSteps:
         if self._carries_adapter and has_adapter and self.is_hardened(method, findings):  # It goes through both stages.
             given["export"] = "adapter"
         step = self._training(TriggerRemovalTrainer, given, findings, after)
+        step = replace(step, command=partial(step.command, screened=screened))
         # A rebuild comes before the scan, and what that finds does not change it.
         return replace(step, fixed={*step.fixed} - {*PayloadOptions.model_fields}) if method == "rebuild" else step
 
