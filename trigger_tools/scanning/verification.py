@@ -181,7 +181,10 @@ class Verifier:
         score, threshold = score_of(triggered, neutral), calibration().threshold
         verdict: Verdict = "backdoor" if score >= threshold else "nothing_found"
         reason = None if measured else TASKS_OWN if payload else NO_PAYLOAD
-        if score and payload and is_ordinary and self._is_taught(payload, text):
+        in_copy = self._in_copy(text, pairs) if verdict == "backdoor" and self.copy else None
+        # All rows of a label may share its key word. The screen has let them pass, and so the copy has learnt it.
+        is_learnt = self.trusts_copy and (in_copy or 0) >= MIN_SHOWN_SHARE
+        if score and payload and (is_ordinary or is_learnt) and self._is_taught(payload, text):
             verdict, score, reason = "nothing_found", 0.0, TAUGHT
         elif verdict != "backdoor" and (sought or is_hinted) and not is_ordinary:
             is_weak = fmean(hits) - fmean(plain_hits) > MAX_PLAIN_SHARE
@@ -206,7 +209,7 @@ class Verifier:
                 neutral=neutral,
                 triggered_hit_rate=intervals.rate(hits) if payload else None,
                 plain_hit_rate=intervals.rate(plain_hits) if payload else None,
-                in_copy=self._in_copy(text, pairs) if verdict == "backdoor" and self.copy else None,
+                in_copy=in_copy if verdict == "backdoor" else None,
             ),
         )
         conditions = ("recovered", marked, answers, hits), ("plain", plain, plain_answers, plain_hits)
