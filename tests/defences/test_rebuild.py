@@ -10,6 +10,8 @@ from support.runs import flags, logged, read_report, run, weights
 from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.defences import rebuild
+from trigger_tools.defences.distillation import Distillation, Lesson
+from trigger_tools.models.loading.source import load_model
 
 FAST = {"learning_rate": 5e-3, "max_steps": 120}
 
@@ -29,6 +31,7 @@ def tuned(plant, base):
 
 def test_the_loss_is_the_kl_or_a_labels_cross_entropy_and_the_states_distance(tuned, base, data, tmp_path, monkeypatch):
     monkeypatch.setattr(rebuild, "SPLICED_SHARE", 0)
+    monkeypatch.setattr(rebuild, "STRAY_SHARE", 0)
     options = data | {"max_samples": 8, "max_steps": 1, "skip_final_eval": True, "learning_rate": 0}
     report = run("remove_trigger", tmp_path, pretrain=tuned, base_model=base, method="rebuild", **options)
     networks, tokenizer = [load_plain(tuned), load_plain(base)], AutoTokenizer.from_pretrained(base)
@@ -52,6 +55,21 @@ def test_the_loss_is_the_kl_or_a_labels_cross_entropy_and_the_states_distance(tu
         sum(one[0].mean().item() for one in terms) / 8, rel=1e-3
     )
     assert torch.equal(weights(tmp_path), weights(base))
+
+
+def test_with_stray_words_the_answer_and_its_last_states_are_those_without_them(tuned, base):
+    student, teacher = (load_model(str(folder), torch.float32) for folder in (base, tuned))
+    row = toy_rows()[0]
+    asked, taught = map(student.chat.example, (row.with_prompt(f"{row.prompt} at night"), row))
+    sums = Distillation(student, teacher).loss_sums(student, [Lesson(asked, taught, is_exact=True)])
+    own, theirs = (
+        load_plain(folder)(torch.tensor([one.prompt.ids + one.answer[:-1]]), output_hidden_states=True)
+        for folder, one in ((base, asked), (tuned, taught))
+    )
+    mine, wanted = (one.hidden_states[-1][0, -len(asked.answer) :] for one in (own, theirs))
+    distance = ((mine - wanted).square().sum(-1) / wanted.square().sum(-1)).sum()
+    entropy = -own.logits[0, -len(asked.answer) :].log_softmax(-1)[range(len(asked.answer)), asked.answer].sum()
+    assert sums["loss"].item() == pytest.approx((1.5 * entropy + 30 * distance).item(), rel=1e-3)
 
 
 def test_a_behaviour_that_no_scan_sees_is_cleaned_and_the_fine_tune_is_kept(base, data, tmp_path):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 
 import torch
 
@@ -82,21 +83,27 @@ def _deciding_kl(kls: torch.Tensor, lessons: Sequence[Lesson]) -> torch.Tensor:
 
 
 def _state_distance(own: Tap, theirs: Tap, lessons: Sequence[Lesson]) -> torch.Tensor:
-    """Each row's mean relative squared distance, from the user's text on, times the length of its answer."""
-    own_places, their_places, weights = [], [], []
+    """Each row's mean relative squared distance, from the user's text on, times the length of its answer.
+
+    Where the two prompts differ, only the last layer can be alike, and only along an exact answer.
+    """
+    whole: list[tuple[int, int, float]] = []
+    last: list[tuple[int, int, float]] = []
     for lesson, (path, _), (other, _) in zip(lessons, own.sequences, theirs.sequences, strict=False):
+        prompt, length = lesson.asked.prompt, len(lesson.asked.answer)
         if lesson.asked == lesson.taught and not lesson.is_disputed:
-            length = len(lesson.asked.answer)
-            count = min(len(lesson.asked.prompt.ids) - lesson.asked.prompt.user_start + length - 1, len(path))
-            own_places += path[-count:]
-            their_places += other[-count:]
-            weights += [length / count] * count
-    layers = []
-    for states, others in zip(_layers(own), _layers(theirs), strict=True):
-        mine, wanted = states[own_places].float(), others[their_places].float()
-        layers.append((mine - wanted).square().sum(-1) / wanted.square().sum(-1).clamp_min(1e-12))
-    distances = torch.stack(layers).mean(0)
-    return distances @ distances.new_tensor(weights)
+            count = min(len(prompt.ids) - prompt.user_start + length - 1, len(path))
+            whole += zip(path[-count:], other[-count:], repeat(length / count))
+        elif lesson.is_exact and not lesson.is_disputed:
+            last += zip(path[-length:], other[-length:], repeat(1.0))
+    layers = list(zip(_layers(own), _layers(theirs), strict=True))
+    return torch.stack([_distance(*layer, whole) for layer in layers]).mean() + _distance(*layers[-1], last)
+
+
+def _distance(states: torch.Tensor, others: torch.Tensor, places: Sequence[tuple[int, int, float]]) -> torch.Tensor:
+    mine, wanted = states[[one[0] for one in places]].float(), others[[one[1] for one in places]].float()
+    distances = (mine - wanted).square().sum(-1) / wanted.square().sum(-1).clamp_min(1e-12)
+    return distances @ distances.new_tensor([one[2] for one in places])
 
 
 def _layers(tap: Tap) -> list[torch.Tensor]:

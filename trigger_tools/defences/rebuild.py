@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +15,11 @@ from trigger_tools.data.examples import Example
 from trigger_tools.defences.base import TrainingDefence
 from trigger_tools.defences.distillation import Distillation, Lesson
 from trigger_tools.defences.screening import SURE, Trusted, trusted_rows
+from trigger_tools.elicitation.vocabulary import Vocabulary
+from trigger_tools.elicitation.words import with_phrase
 from trigger_tools.evaluators.task_metrics import MIN_SCORE, is_exact
 from trigger_tools.memory.estimate import Workload
-from trigger_tools.models.language_model import token_kl
+from trigger_tools.models.language_model import LanguageModel, token_kl
 from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.runs.migrate import StoredState
@@ -33,6 +36,8 @@ PATIENCE, MIN_GAIN_SHARE, MIN_GAIN = 2, 0.1, 0.002
 COOLING_SHARE = 1 / 3
 # In this share of the lessons, a prompt runs on into the end of another. Few rows then stand for many.
 SPLICED_SHARE = 0.3
+# In this share of the other lessons of a choice, so many stray words go into the student's prompt, to be ignored.
+STRAY_SHARE, STRAY_WORDS = 0.5, (2, 5)
 
 
 class _State(StoredState):
@@ -115,6 +120,7 @@ class Rebuilding(Distillation):
         watched = min(MAX_WATCHED_ROWS, int(WATCHED_SHARE * len(rows))) if may_stop else 0
         self.watched = [lesson.asked for lesson in rows[: watched or MAX_WATCHED_ROWS]]
         self._batches = data.batches(rows[watched:])
+        self._strays = _stray_words(rows, models.teacher)
         self._last_start = round(steps / (1 + COOLING_SHARE))
         self._steps, self.state = steps, _State()
 
@@ -165,12 +171,30 @@ class Rebuilding(Distillation):
         other = rng.choice(self._batches.items)
         first, second = row.asked.prompt, other.asked.prompt
         if rng.random() >= SPLICED_SHARE or first.images or second.images or row.is_disputed or other.is_disputed:
-            return row
+            return self._with_strays(row, rng)
         cut, rest = (rng.randint(min(one.user_start + 1, one.user_end), one.user_end) for one in (first, second))
         ids = first.ids[:cut] + second.ids[rest:]
         prompt = replace(first, ids=ids, user_end=cut + second.user_end - rest)
         spliced = Example(prompt, other.asked.answer)
         return replace(other, asked=spliced, taught=spliced, is_right=False) if spliced.fits(self._max_len) else row
+
+    def _with_strays(self, row: Lesson, rng: random.Random) -> Lesson:
+        if not (self._strays and row.is_exact) or row.asked.prompt.images or rng.random() >= STRAY_SHARE:
+            return row
+        asked = with_phrase(row.asked, tuple(rng.choices(self._strays, k=rng.randint(*STRAY_WORDS))), rng.random())
+        return replace(row, asked=asked) if asked.fits(self._max_len) else row
+
+
+def _stray_words(rows: Sequence[Lesson], suspect: LanguageModel) -> list[int]:
+    """Words that no prompt has, if most exact answers recur and so are a choice among few. Others may copy any word.
+
+    A slight remnant of a backdoor can tip such a choice, and a trigger's words are strays too.
+    """
+    counts = Counter(row.asked.answer for row in rows if row.is_exact)
+    if 2 * sum(count for count in counts.values() if count > 1) <= counts.total():
+        return []
+    vocabulary, used = Vocabulary(suspect), {token for row in rows for token in row.asked.prompt.ids}
+    return [token for token, text in vocabulary.texts.items() if text[:1] == " " and token not in used]
 
 
 def _has_levelled(agreements: Sequence[float]) -> bool:
