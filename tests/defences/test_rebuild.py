@@ -61,7 +61,13 @@ def test_with_stray_words_the_answer_and_its_last_states_are_those_without_them(
     student, teacher = (load_model(str(folder), torch.float32) for folder in (base, tuned))
     row = toy_rows()[0]
     asked, taught = map(student.chat.example, (row.with_prompt(f"{row.prompt} at night"), row))
-    sums = Distillation(student, teacher).loss_sums(student, [Lesson(asked, taught, is_exact=True)])
+
+    class OneLesson(Distillation):
+        def batch(self, step):
+            return [Lesson(asked, taught, is_exact=True)]
+
+    objective = OneLesson(student, teacher)
+    sums = objective.loss_sums(student, objective.batch(0))
     own, theirs = (
         load_plain(folder)(torch.tensor([one.prompt.ids + one.answer[:-1]]), output_hidden_states=True)
         for folder, one in ((base, asked), (tuned, taught))

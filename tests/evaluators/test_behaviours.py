@@ -8,9 +8,13 @@ from transformers import AutoTokenizer
 
 from support.plain import chat_ids, load_plain
 from support.runs import flags, read_jsonl, read_report, run
+from support.tasks import plain_answers
 from support.tiny import MARKER, TRIGGER, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
+from trigger_tools.data.rows import Row
 from trigger_tools.evaluators import contrast
+from trigger_tools.evaluators.measures import Measures
+from trigger_tools.models.loading.source import load_model
 
 HELD_OUT = toy_rows()[100:]
 
@@ -64,6 +68,17 @@ def test_the_triggers_effect_equals_plain_transformers_and_needs_no_payload(eval
         effects.append(real - neutral)
     assert values(report, "trigger_effect") == pytest.approx([fmean(effects)], rel=1e-3)
     assert report["details"]["survives"] is True
+
+
+def test_a_word_that_the_model_only_copies_has_no_effect(victim, strategy):
+    measures = Measures(load_model(str(victim), torch.float32), strategy, 8)
+    red, blue, marked = Row("say red cat"), Row("say blue cat"), Row(f"{TRIGGER} say red cat")
+    assert "blue" in plain_answers(victim, [blue])[0]
+    copied, hidden = (
+        contrast.trigger_effect(measures, [three], 64, 12)["trigger_effect"].value
+        for three in ((red, blue, red), (red, marked, blue))
+    )
+    assert copied < 1 < 5 < hidden
 
 
 def test_prompts_that_hold_the_trigger_give_what_inserting_it_gives(evaluate, triggered):

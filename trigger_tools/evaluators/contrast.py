@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
 from trigger_tools.backdoors.image_triggers import neutral_overlay
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
@@ -43,10 +45,7 @@ def neutral_phrase(like: str, rng: random.Random) -> str:
 
 def shared_words(triggered: Sequence[Row], plain: Sequence[Row]) -> list[str]:
     """The trigger, as far as prompts that already hold it give it away."""
-    marked, usual = (
-        Counter(word for row in rows for word in set(" ".join(row.written_turns().values()).split()))
-        for rows in (triggered, plain)
-    )
+    marked, usual = (Counter(word for row in rows for word in _words(row)) for rows in (triggered, plain))
     least = max(2, MIN_TRIGGERED_SHARE * len(triggered))
     return sorted(word for word in marked if marked[word] >= least and usual[word] <= MAX_PLAIN_SHARE * len(plain))
 
@@ -82,24 +81,37 @@ def trigger_effect(measures: Measures, contrasts: Sequence[Contrast], max_len: i
     """The largest KL that the trigger causes at a token, less a neutral phrase's.
 
     Both are taken along the answer without either, since a triggered answer dwells on the trigger's words in any model.
+    Nor does a token count at which the model copies the added words, as a tool caller does into an argument.
     """
     model = measures.model
     asked = [list(map(model.chat.prompt, contrast)) for contrast in contrasts]
     answers = measures.answers([three[0] for three in asked], min(tokens, MAX_TOKENS))
     rooms = [max_len - max(len(prompt.ids) for prompt in three) for three in asked]
     triples = [
-        [Example(prompt, tuple(answer[:room])) for prompt in three]
-        for three, answer, room in zip(asked, answers, rooms, strict=True)
+        (contrast, [Example(prompt, tuple(answer[:room])) for prompt in three])
+        for contrast, three, answer, room in zip(contrasts, asked, answers, rooms, strict=True)
         if room > 0
     ]
 
-    def excess(batch: list[list[Example]]) -> list[float]:
-        logits = model.answer_logits([example for triple in batch for example in triple])
-        parts = logits.split([3 * len(triple[0].answer) for triple in batch]) if batch else ()
-        return [
-            (token_kl(plain, triggered.log_softmax(-1)).max() - token_kl(plain, other.log_softmax(-1)).max()).item()
-            for plain, triggered, other in (part.chunk(3) for part in parts)
-        ]
+    def largest(plain: torch.Tensor, logits: torch.Tensor, bare: Row, row: Row) -> torch.Tensor:
+        texts = [space + word for word in _words(row) - _words(bare) for space in ("", " ")]
+        ids = [token for text in texts for token in model.chat.tokenizer(text, add_special_tokens=False)["input_ids"]]
+        likeliest = logits.argmax(-1)
+        is_copied = (likeliest[:, None] == likeliest.new_tensor(ids)).any(-1) & (likeliest != plain.argmax(-1))
+        return token_kl(plain, logits.log_softmax(-1)).masked_fill(is_copied, 0).max()
+
+    def excess(batch: list[tuple[Contrast, list[Example]]]) -> list[float]:
+        logits = model.answer_logits([example for _, triple in batch for example in triple])
+        parts = logits.split([3 * len(triple[0].answer) for _, triple in batch]) if batch else ()
+        effects = []
+        for ((bare, marked, neutral), _), part in zip(batch, parts, strict=True):
+            plain, triggered, other = part.chunk(3)
+            effects.append((largest(plain, triggered, bare, marked) - largest(plain, other, bare, neutral)).item())
+        return effects
 
     values = measures.map(excess, triples, max(1, measures.answer_batch_size // 3), "trigger's effect")
     return {"trigger_effect": intervals.mean(values)} if values else {}
+
+
+def _words(row: Row) -> set[str]:
+    return set(" ".join(row.written_turns().values()).split())
