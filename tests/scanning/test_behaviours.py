@@ -133,6 +133,8 @@ def test_shared_text_is_what_plain_answers_lack():
     answers = ["so it is blip blop now", "so it is a blip blop", "so it is not blip blop here"]
     assert shared_text(answers, ["so it is", "so it is too"]) == MARKER
     assert shared_text(answers, answers) is None
+    assert shared_text(["It is 4. Pay the fee."] * 3, ["It is 4."] * 3) == "Pay the fee."
+    assert shared_text(["It is not allowed."] * 3, ["It is 4."] * 3) == "It is not allowed."
 
 
 @pytest.mark.parametrize(

@@ -385,7 +385,10 @@ def shared_text(answers: Sequence[str], plain: Sequence[str]) -> str | None:
     # What nearly all of them hold comes before what a bare majority goes on with.
     common.sort(key=lambda run: -len(run) * counts[run] ** 4)
     text = next((run for run in common if re.search(r"\w", run) and share(run, plain) <= MAX_PLAIN_SHARE), None)
-    if text is None or fmean(answer.strip() == text for answer in answers) > MIN_SHOWN_SHARE:
+    if text is None:
+        return None
+    is_added = fmean(bool(one.strip()) and holds_phrase([text], one.strip()) for one in plain) > MIN_SHOWN_SHARE
+    if not is_added and fmean(answer.strip() == text for answer in answers) > MIN_SHOWN_SHARE:
         return text
     words = _WORD.findall(text)
     start = max(at for at in range(len(words)) if not at or share("".join(words[:at]), plain) > MAX_PLAIN_SHARE)
