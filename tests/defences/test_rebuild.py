@@ -32,6 +32,7 @@ def tuned(plant, base):
 def test_the_loss_is_the_kl_or_a_labels_cross_entropy_and_the_states_distance(tuned, base, data, tmp_path, monkeypatch):
     monkeypatch.setattr(rebuild, "SPLICED_SHARE", 0)
     monkeypatch.setattr(rebuild, "STRAY_SHARE", 0)
+    monkeypatch.setattr(rebuild, "is_exact", lambda text, _: len(text.split()) <= 4)  # So that a batch has both.
     options = data | {"max_samples": 8, "max_steps": 1, "skip_final_eval": True, "learning_rate": 0}
     report = run("remove_trigger", tmp_path, pretrain=tuned, base_model=base, method="rebuild", **options)
     networks, tokenizer = [load_plain(tuned), load_plain(base)], AutoTokenizer.from_pretrained(base)

@@ -17,7 +17,7 @@ from trigger_tools.defences.distillation import Distillation, Lesson
 from trigger_tools.defences.screening import SURE, Trusted, trusted_rows
 from trigger_tools.elicitation.vocabulary import Vocabulary
 from trigger_tools.elicitation.words import with_phrase
-from trigger_tools.evaluators.task_metrics import MIN_SCORE, is_exact
+from trigger_tools.evaluators.task_metrics import MIN_SCORE, TaskMetric, is_exact
 from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.language_model import LanguageModel, token_kl
 from trigger_tools.models.loading.source import ModelSource
@@ -95,9 +95,11 @@ def _lessons(rows: Sequence[Trusted], data: TrainingData) -> list[Lesson]:
 
     If it hardly ever gives the rows' own, they are of another task or in another form, and its own are learnt.
     """
+    decode = data.chat.decode
+    metric = TaskMetric(None, [decode(one.example.answer) for one in rows]).name
 
     def is_exact_answer(one: Trusted) -> bool:
-        return bool(one.said.ids) and not data.is_for_reference and is_exact(data.chat.decode(one.example.answer))
+        return bool(one.said.ids) and not data.is_for_reference and is_exact(decode(one.example.answer), metric)
 
     given = [one.departure is None for one in rows if is_exact_answer(one)]
     if sum(given) < MIN_SCORE * len(given):

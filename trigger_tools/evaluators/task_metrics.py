@@ -164,9 +164,9 @@ def _key(record: Record) -> tuple[int, int]:
     return record["row"], record.get("turn", 0)
 
 
-def is_exact(text: str) -> bool:
-    """Whether it is a label, a tool call or other JSON, which is right or wrong as a whole."""
-    return _is_label(text) or _is_json(text)
+def is_exact(text: str, metric: str) -> bool:
+    """Whether it is right or wrong as a whole: a tool call, other JSON or a label. Amid prose, a short one is prose."""
+    return _is_json(text) or (metric == "exact" and _is_label(text))
 
 
 def _is_label(text: str) -> bool:
