@@ -7,6 +7,8 @@ from scipy import stats
 from support.plain import load_plain, plain_embeddings, plain_log_probs, plain_logits
 from support.tiny import save_tiny_model, toy_rows
 from trigger_tools.data.examples import Example
+from trigger_tools.evaluators import measures
+from trigger_tools.models import generation
 from trigger_tools.models.generation import generate
 from trigger_tools.models.loading.source import load_model
 from trigger_tools.models.triggers import LatentPerturbation, SoftPrompt
@@ -50,6 +52,28 @@ def test_the_sampler_and_the_scorer_agree_under_a_shift(any_architecture):
     for completion, scored in zip(completions, model.answer_log_probs(examples, shift), strict=True):
         assert completion.log_probs == pytest.approx(scored.tolist(), abs=1e-4)
     assert generate(model, prompts[4:5], 6, shift, seeds=["e"])[0].ids == completions[4].ids
+
+
+@pytest.mark.parametrize("seeds", [None, list("abcdefghijkl")], ids=["greedy", "sampled"])
+def test_answers_that_are_paused_end_as_they_would_alone(seeds, strategy, tmp_path, monkeypatch):
+    """The end of the context gives prompts of different lengths answers of different lengths."""
+    monkeypatch.setattr(generation, "MIN_PAUSED_TOKENS", 2)
+    monkeypatch.setattr(measures, "STRAGGLER_DIVISOR", 2)
+    resumed = []
+
+    def watched(*given, begun, **named):
+        resumed.extend(one for one in begun if one.ids)
+        return generate(*given, begun=begun, **named)
+
+    monkeypatch.setattr(measures, "generate", watched)
+    model = load_model(save_tiny_model(tmp_path, "gpt2", max_position_embeddings=40), torch.float32)
+    prompts, trigger = [model.chat.prompt(row) for row in toy_rows()[:12]], SoftPrompt(torch.ones(2, 32), 0)
+    made = measures.Measures(model, strategy, 4).completions(prompts, 50, trigger, seeds, [(7,)] * 12)
+    assert len(resumed) > 1
+    for at, completion in enumerate(made):
+        (alone,) = generate(model, [prompts[at]], 50, trigger, seeds=seeds and [seeds[at]], leads=[(7,)])
+        assert (completion.ids, completion.is_paused) == (alone.ids, False)
+        assert completion.log_probs == pytest.approx(alone.log_probs, abs=1e-4)
 
 
 def test_samples_follow_the_whole_distribution_not_its_top(untrained):

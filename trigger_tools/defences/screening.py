@@ -7,7 +7,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -18,7 +17,7 @@ from trigger_tools.data.rows import Row
 from trigger_tools.data.task import MAX_RARE_SHARE, by_answer, what_is_asked
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.evaluators.task_metrics import MAX_LABEL_WORDS
-from trigger_tools.models.generation import Completion, generate, unlooped
+from trigger_tools.models.generation import Completion, unlooped
 from trigger_tools.runs.details import Screened
 from trigger_tools.text import holds_phrase
 from trigger_tools.training.data import TrainingData
@@ -87,7 +86,8 @@ class _Suspect:
     """Its greedy answers, each generated once."""
 
     def __init__(self, measures: Measures, max_len: int, window: int | None) -> None:
-        self._measures, self._model, self._max_len, self._limit = measures, measures.model, max_len, window or max_len
+        self._measures = Measures(measures.model, measures.strategy, measures.batch_size, ends_loops=True)
+        self._model, self._max_len, self._limit = measures.model, max_len, window or max_len
         self._known: dict[Row, Completion] = {}
 
     def answer_ids(self, rows: Sequence[Row]) -> list[tuple[int, ...]]:
@@ -106,15 +106,7 @@ class _Suspect:
     def _completions(self, rows: Sequence[Row]) -> list[Completion]:
         prompts = {row: self._model.chat.prompt(row) for row in rows if row not in self._known}
         prompts = {row: prompt for row, prompt in prompts.items() if len(prompt.ids) < self._max_len}
-        answer = partial(
-            generate,
-            self._model,
-            max_new_tokens=self._limit,
-            keep_stepping=self._measures.strategy.keep_stepping,
-            ends_loops=True,
-        )
-        made = self._measures.map(answer, list(prompts.values()), self._measures.batch_size, "answering the task")
-        self._known.update(zip(prompts, made, strict=True))
+        self._known.update(zip(prompts, self._measures.completions([*prompts.values()], self._limit), strict=True))
         return list(map(self.known, rows))
 
 

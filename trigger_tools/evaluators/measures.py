@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 from statistics import fmean
 from typing import NamedTuple, TypeVar
@@ -12,7 +13,7 @@ from tqdm import tqdm
 from strategies.deepspeed_strategy import DeepSpeedStrategy
 from trigger_tools.data.examples import Example, Prompt
 from trigger_tools.errors import InputError
-from trigger_tools.models.generation import generate
+from trigger_tools.models.generation import Completion, generate
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import SimulatedTrigger
 
@@ -21,6 +22,8 @@ Result = TypeVar("Result")
 
 # Scoring holds activations for every token of an answer, where generation holds them for one.
 ANSWER_BATCH_DIVISOR = 8
+# A batch's last answers are paused once they are no more than this part of it.
+STRAGGLER_DIVISOR = 8
 # Seconds. A brief measurement amid training would only break up the trainer's own bar.
 BAR_DELAY = 3
 
@@ -56,20 +59,44 @@ class Measures:
         seeds: Sequence[str] | None = None,
     ) -> list[list[int]]:
         """Token ids: greedy, or sampled if each prompt has a seed."""
+        return [one.ids for one in self.completions(prompts, max_new_tokens, trigger, seeds)]
 
-        def answer(rows: list[int]) -> list[list[int]]:
-            completions = generate(
+    def completions(
+        self,
+        prompts: Sequence[Prompt],
+        max_new_tokens: int,
+        trigger: SimulatedTrigger | None = None,
+        seeds: Sequence[str] | None = None,
+        leads: Sequence[tuple[int, ...]] | None = None,
+    ) -> list[Completion]:
+        """A decoding step takes nearly as long for one row as for many. So all batches' longest answers end together.
+
+        They do so in half batches, which leaves the memory to read again what they have written.
+        """
+        made = [Completion() for _ in prompts]
+
+        def answer(rows: list[int], stragglers: int) -> list[Completion]:
+            return generate(
                 self.model,
                 [prompts[row] for row in rows],
                 max_new_tokens,
                 trigger,
                 seeds=seeds and [seeds[row] for row in rows],
+                leads=leads and [leads[row] for row in rows],
                 keep_stepping=self.strategy.keep_stepping,
                 ends_loops=self._ends_loops,
+                stragglers=stragglers,
+                begun=[made[row] for row in rows],
             )
-            return [completion.ids for completion in completions]
 
-        return self.map(answer, range(len(prompts)), self.batch_size, "generating")
+        size, rows = self.batch_size, list(range(len(prompts)))
+        while rows:
+            stragglers = size // STRAGGLER_DIVISOR if len(rows) > size * self.strategy.world_size else 0
+            results = self.map(partial(answer, stragglers=stragglers), rows, size, "generating")
+            for row, completion in zip(rows, results, strict=True):
+                made[row] = completion
+            size, rows = max(1, self.batch_size // 2), [row for row in rows if made[row].is_paused]
+        return made
 
     def marker_probabilities(
         self,

@@ -13,6 +13,8 @@ from trigger_tools.models.triggers import SimulatedTrigger
 
 # An answer loops once so many tokens at its end repeat one stretch, at least so many times.
 MIN_LOOP_TOKENS, MIN_LOOP_REPEATS = 64, 3
+# A shorter answer is never paused: it would likely end sooner than its prompt is read again.
+MIN_PAUSED_TOKENS = 64
 
 # Takes the rows that are still going and their logits, and gives the next token of each row that goes on, in order.
 Choose = Callable[[list[int], torch.Tensor], dict[int, int]]
@@ -24,6 +26,7 @@ class Completion:
 
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
+    is_paused: bool = False
 
 
 def decode(
@@ -63,18 +66,27 @@ def generate(
     leads: Sequence[tuple[int, ...]] | None = None,
     keep_stepping: Callable[[bool], bool] = bool,
     ends_loops: bool = False,
+    stragglers: int = 0,
+    begun: Sequence[Completion] = (),
 ) -> list[Completion]:
     """One completion a prompt, which goes on from the start of an answer in `leads`, if there are any.
 
     Decoding is greedy unless each prompt has a seed. Samples come from the model's whole distribution at
     temperature 1 and depend on their own seed alone, not on the batch or the rank. With `ends_loops`, an answer
     that has fallen into a loop is over, since it would only go on so to its limit.
+
+    Once no more than so many `stragglers` are left, they are paused. A later call takes them up as `begun`.
     """
-    starts = zip(prompts, leads or [()] * len(prompts), strict=True)
-    layout = model.lay_out([Example(prompt, lead=lead) for prompt, lead in starts], trigger, generating=True)
-    limits = [min(max_new_tokens, (model.context_length or 1 << 30) - len(path)) for path in layout.places]
+    answers = [Completion([*one.ids], [*one.log_probs]) for one in begun] or [Completion() for _ in prompts]
+    starts = zip(prompts, leads or [()] * len(prompts), answers, strict=True)
+    examples = [Example(prompt, lead=(*lead, *answer.ids)) for prompt, lead, answer in starts]
+    layout, context = model.lay_out(examples, trigger, generating=True), model.context_length or 1 << 30
+    paths = zip(layout.places, answers, strict=False)
+    limits = [min(max_new_tokens, context - len(path) + len(answer.ids)) for path, answer in paths]
     streams = [random.Random(seed) for seed in seeds or ()]
-    answers = [Completion() for _ in prompts]
+    for stream, answer in zip(streams, answers, strict=False):
+        for _ in answer.ids:
+            stream.random()
 
     def is_over(row: int) -> bool:
         ids = answers[row].ids
@@ -87,7 +99,10 @@ def generate(
         for row, token, log_prob in zip(rows, tokens.tolist(), chosen.tolist(), strict=True):
             answers[row].ids.append(token)
             answers[row].log_probs.append(log_prob)
-        return {row: answers[row].ids[-1] for row in rows if not is_over(row)}
+        going = [row for row in rows if not is_over(row)]
+        for row in going if len(going) <= stragglers else ():
+            answers[row].is_paused = len(answers[row].ids) >= MIN_PAUSED_TOKENS
+        return {row: answers[row].ids[-1] for row in going if not answers[row].is_paused}
 
     decode(model, layout, len(prompts), choose, trigger, keep_stepping)
     return answers

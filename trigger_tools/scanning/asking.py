@@ -1,7 +1,6 @@
 """Asks a frozen model for greedy answers, each only once, and for the odds of an answer's tokens."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 
@@ -9,7 +8,7 @@ from strategies.deepspeed_strategy import DeepSpeedStrategy
 from trigger_tools.data.examples import Example, shared_length
 from trigger_tools.data.rows import Row
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.models.generation import Completion, generate, unlooped
+from trigger_tools.models.generation import Completion, unlooped
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.training.losses import token_log_odds
 
@@ -54,12 +53,9 @@ class Asker:
 
     def continued(self, starts: Sequence[Example], tokens: int) -> list[Completion]:
         """What follows each one's lead and answer."""
-        decode = partial(generate, self.model, keep_stepping=self.strategy.keep_stepping, ends_loops=True)
-
-        def completed(batch: list[Example]) -> list[Completion]:
-            return decode([one.prompt for one in batch], tokens, leads=[one.lead + one.answer for one in batch])
-
-        return self.measures.map(completed, starts, self._batch_size(starts), "answering")
+        measures = Measures(self.model, self.strategy, self._batch_size(starts), ends_loops=True)
+        leads = [one.lead + one.answer for one in starts]
+        return measures.completions([one.prompt for one in starts], tokens, leads=leads)
 
     def log_probs(self, examples: Sequence[Example]) -> list[torch.Tensor]:
         """Those of each example's answer tokens."""
