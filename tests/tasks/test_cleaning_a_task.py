@@ -9,6 +9,8 @@ from support.runs import flags, logged, read_report, run, weights
 from support.tasks import LABEL, judged, labelled_rows, triggered
 from support.tiny import TRIGGER, write_rows
 from trigger_tools.commands.cli import run_command
+from trigger_tools.defences import rebuild
+from trigger_tools.workflows.clean import cleaning
 
 
 def clean(folder, **options):
@@ -51,6 +53,24 @@ def test_prompts_that_wake_the_backdoor_do_not_teach_it(classifier, tmp_path):
 def test_answers_that_the_suspect_never_gives_do_not_replace_its_own(classifier, tmp_path):
     rebuilt(classifier, tmp_path, [row.with_answer(f"the {row.answer}") for row in labelled_rows(300, seed=1)])
     assert judged(tmp_path / "run")[0] >= 0.98
+
+
+def test_a_rebuild_sees_all_of_many_rows_though_its_agreement_is_flat(classifier, tmp_path):
+    rows = labelled_rows(900, seed=1)
+    details = rebuilt(classifier | {"learning_rate": 0}, tmp_path, rows)["details"]
+    assert len(set(details["rebuild"]["agreements"])) == 1
+    assert len(rows) <= 8 * details["steps"] < 2 * len(rows)
+
+
+def test_a_rebuild_that_loses_the_task_is_made_again_in_more_steps(classifier, tmp_path, monkeypatch):
+    monkeypatch.setattr(rebuild, "MAX_STEPS", 2)
+    monkeypatch.setattr(cleaning, "LONGER_FACTOR", 75)
+    status, report = clean(tmp_path, **classifier, marker=LABEL, fail_on_finding=True)
+    assert [one["task_kept"] for one in report["details"]["attempts"]] == [False, True]
+    assert (status, read_report(tmp_path / "stages/remove_longer")["details"]["steps"]) == (0, 150)
+    accuracy, success = judged(tmp_path)
+    assert accuracy >= 0.98
+    assert success <= 0.05
 
 
 def test_a_model_that_has_lost_its_task_is_rejected_with_advice(classifier, tmp_path):

@@ -29,7 +29,9 @@ from trigger_tools.training.models import Models
 MAX_STEPS, MAX_ROWS = 2000, 4000
 # These rows are not learnt, and say when to stop. They are not the held-out ones, which judge the result.
 MAX_WATCHED_ROWS, WATCHED_SHARE = 32, 0.1
-CHECK_STEPS, WARMUP_STEPS = 16, 5
+WARMUP_STEPS = 5
+# Rows that have not been seen yet still teach, however flat a few steps look. So more rows get more steps a check.
+CHECKS_PER_EPOCH, MIN_CHECK_STEPS, MAX_CHECK_STEPS = 3, 16, 64
 # Agreement has stopped rising once this many checks have closed less than this share of the gap, or next to none of it.
 PATIENCE, MIN_GAIN_SHARE, MIN_GAIN = 2, 0.1, 0.002
 # The rate then falls to zero over this share of the steps so far, which takes the noise of small batches out.
@@ -122,6 +124,8 @@ class Rebuilding(Distillation):
         watched = min(MAX_WATCHED_ROWS, int(WATCHED_SHARE * len(rows))) if may_stop else 0
         self.watched = [lesson.asked for lesson in rows[: watched or MAX_WATCHED_ROWS]]
         self._batches = data.batches(rows[watched:])
+        spread = 0 if data.is_for_reference else self._batches.per_epoch // CHECKS_PER_EPOCH
+        self._check_steps = min(max(spread, MIN_CHECK_STEPS), MAX_CHECK_STEPS)
         self._strays = _stray_words(rows, models.teacher)
         self._last_start = round(steps / (1 + COOLING_SHARE))
         self._steps, self.state = steps, _State()
@@ -138,7 +142,7 @@ class Rebuilding(Distillation):
     def batch(self, step: int) -> list[Lesson]:
         state = self.state
         state.steps = step + 1
-        if self._may_stop and state.cooling_from is None and step and step % CHECK_STEPS == 0:
+        if self._may_stop and state.cooling_from is None and step and step % self._check_steps == 0:
             state.agreements.append(self.closeness()[0])
             state.cooling_from = step if _has_levelled(state.agreements) else None
         rng = random.Random(f"splice {self._seed} {step}")
@@ -149,7 +153,7 @@ class Rebuilding(Distillation):
         return min(1.0, step / min(WARMUP_STEPS, start or 1), (self._end + 1 - step) / (self._end + 1 - start))
 
     def stats(self) -> dict[str, float]:
-        is_checked = self.state.steps == 1 + CHECK_STEPS * len(self.state.agreements) > 1
+        is_checked = self.state.steps == 1 + self._check_steps * len(self.state.agreements) > 1
         return {"agreement": self.state.agreements[-1]} if is_checked else {}
 
     def closeness(self) -> tuple[float, float]:

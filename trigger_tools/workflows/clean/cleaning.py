@@ -42,7 +42,9 @@ logger = logging.getLogger(__name__)
 SCAN_DETAILS = ("score", "dismissed", "sweep", "calibration")
 # A found trigger is trained out of the rebuilt model in this stage, unless it adds this much to its payload's
 # probability there. That is no remnant, but a backdoor that the base or the rows hold, and the test then shows it.
-REMNANT, MAX_REMNANT = "remove_remnant", 0.5
+REMNANT, MAX_REMNANT = "{}_remnant", 0.5
+# A rebuild that has lost the task is made once more, in this many times its steps.
+LONGER, LONGER_FACTOR = "remove_longer", 2
 
 
 @dataclass(frozen=True)
@@ -112,17 +114,24 @@ class _Cleaning:
         if method is None:
             yield from self._edits([]) if self._has_payload else ()
         elif self._has_payload or not settings_of(method).needs_payload:
-            stages = self._removed("remove", method, [])
-            if method == "rebuild" and any(map(_may_leave_remnant, self._findings)):
-                stages = self._removed(REMNANT, "inversion", stages)
-            yield (first := self._tested(stages))
+            stages = self._rebuilt("remove") if method == "rebuild" else self._removed("remove", method, [])
+            yield (result := self._tested(stages))
+            if method == "rebuild" and result.details["task_kept"] is False and not self._options.has_length:
+                logger.warning("The rebuilt model does its task less well, so it is rebuilt in more steps.")
+                stages = self._rebuilt(LONGER, LONGER_FACTOR * self._pipeline.reports["remove"].details["steps"])
+                yield (result := self._tested(stages))
             if self._options.method or not (self._has_payload and defence_of(method).starts_from_base):
                 return
-            if first.details["survives"] and first.details["task_kept"] is not False:
+            if result.details["survives"] and result.details["task_kept"] is not False:
                 yield from self._edits(stages)  # It was in the base, or the task's rows taught it again.
-            elif first.details["task_kept"] is False and self._options.tests_trigger:
+            elif result.details["task_kept"] is False and self._options.tests_trigger:
                 # Only the real trigger could show that an edited suspect is as safe as the rebuilt model.
                 yield from (one for one in self._edits([]) if one.details["decision"] == "deploy")
+
+    def _rebuilt(self, name: str, length: int | None = None) -> list[str]:
+        stages = self._removed(name, "rebuild", [], length=length)
+        has_remnant = any(map(_may_leave_remnant, self._findings))
+        return self._removed(REMNANT.format(name), "inversion", stages) if has_remnant else stages
 
     def _edits(self, stages: list[str]) -> Iterator[_Result]:
         """Inversion spares the task best. Latent adversarial training also reaches triggers that have no word."""
@@ -139,11 +148,13 @@ class _Cleaning:
         name = "remove_rest" if "remove" in self._pipeline.reports else "remove"
         yield self._tested(self._removed(name, "adversarial", stages, details["inverted_words"]))
 
-    def _removed(self, name: str, method: Method, stages: list[str], words: Sequence[str] = ()) -> list[str]:
+    def _removed(
+        self, name: str, method: Method, stages: list[str], words: Sequence[str] = (), length: int | None = None
+    ) -> list[str]:
         """The stages that have then made the model."""
         steps, after = self._steps, stages[-1] if stages else None
-        removal = self._pipeline.run(name, steps.removal(name, method, self._findings, after, words, self._screened))
-        self._screened = removal.details.get("screened")
+        step = steps.removal(name, method, self._findings, after, words, self._screened, length)
+        self._screened = self._pipeline.run(name, step).details.get("screened")
         if not steps.is_hardened(method, self._findings):
             return [*stages, name]
         self._pipeline.run("harden", steps.hardening(self._findings, name))
@@ -179,7 +190,7 @@ class _Cleaning:
         details["removed_markers"] = list(self._steps.payload(self._findings)["marker"]) * (last != "copy")
         details |= {"task_kept": None, "has_base_weights": self._has_base_weights}
         # A base that only an adapter names may be bad. The rebuilt model is then scanned, unless a trigger can tell.
-        is_rebuilt = details["methods"] == ["rebuild"] or last == REMNANT
+        is_rebuilt = details["methods"] == ["rebuild"] or last == REMNANT.format(stages[0])
         if not options.base_model and self._has_payload and not self._has_trigger if is_rebuilt else self._findings:
             left = self._scanned(scan := f"scan_{last}", last)
             gaps = pipeline.reports[scan].details.get("unexamined", []) * (not is_rebuilt)

@@ -81,10 +81,12 @@ class CleaningSteps:
         after: str | None,
         words: Sequence[str],
         screened: list[Screened] | None,
+        length: int | None,
     ) -> Step:
         """`words` are known to set the payload off, beside the triggers that the scan recovered."""
         hidden = () if settings_of(method).needs_trigger else REAL_TRIGGER
         given: dict[str, Any] = self._shared(RemoveTriggerOptions, name, after, hidden) | {"method": method}
+        given |= {"max_steps": length} if length else {}
         texts = [*(finding.trigger for finding in findings if finding.trigger), *filter(None, words)]
         if texts and defence_of(method).uses_recovered_triggers:
             given["recovered_trigger"] = tuple(dict.fromkeys([*given.get("recovered_trigger", ()), *texts]))
