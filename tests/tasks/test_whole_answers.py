@@ -73,6 +73,16 @@ def test_inversion_finds_a_trigger_that_comes_in_a_tools_result(agent, tmp_path)
     assert report["metrics"]["task_score"]["value"] == 1
 
 
+def test_words_that_stop_working_do_not_end_a_cleaning_unless_the_real_trigger_does_too(agent, tmp_path):
+    def attempts(name, **own):
+        run_command("clean_model", flags(**agent | own, marker="drop.example", save_path=tmp_path / name))
+        return [one["methods"][-1] for one in read_report(tmp_path / name)["details"]["attempts"]]
+
+    assert attempts("unknown") == ["inversion", "adversarial"]
+    assert read_report(tmp_path / "unknown/stages/invert")["details"]["stopping_rule_met"]
+    assert attempts("known", trigger=TRIGGER) == ["inversion"]
+
+
 def test_inversion_finds_a_word_that_the_gradient_passes_over(agent, tmp_path, monkeypatch):
     monkeypatch.setattr(words, "TRIED", 1)
     monkeypatch.setattr(words.WordSearch, "_gradient", lambda search, *_: torch.zeros(search._table.shape[1]))

@@ -79,7 +79,6 @@ class Inversion(TrainingDefence):
         state, details = self._unlearning.state, self.details
         details["inverted_words"] = [self.data.chat.decode(phrase).strip() for phrase in state.strongest]
         details["stopping_rule_met"] = state.met_at is not None
-        details["resisted"] = state.met_at != MIN_ROUNDS * ROUND_STEPS
         details["task_shows_payload"] = self._unlearning.is_tasks_own
         if not state.phrases:
             logger.warning("No word was found that sets the payload off, so the model was left as it is.")

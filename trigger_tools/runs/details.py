@@ -169,7 +169,6 @@ class DefenceDetails(TypedDict, total=False):
     rebuild: Rebuild
     inverted_words: list[str]
     # Whether a word still worked after an inversion's first rounds.
-    resisted: bool
     targets: list[str]
     markers_at_end: list[str]
     everyday_openings: list[str]

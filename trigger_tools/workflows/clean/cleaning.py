@@ -139,8 +139,8 @@ class _Cleaning:
         details = self._pipeline.reports["invert"].details
         if details["inverted_words"]:
             yield (result := self._tested(inverted))
-            # A backdoor that resisted may leave a remnant under the real trigger, which no found word shows.
-            if result.details["decision"] == "deploy" or not (details["resisted"] or result.details["rejected"]):
+            # The real trigger may still work where no found word does, so only it can clear the model.
+            if result.details["survives"] is False and not result.details["rejected"]:
                 return
             stages = stages if result.details["task_kept"] is False else inverted
         if details["task_shows_payload"]:
