@@ -168,7 +168,6 @@ class DefenceDetails(TypedDict, total=False):
     task_shows_payload: bool
     rebuild: Rebuild
     inverted_words: list[str]
-    # Whether a word still worked after an inversion's first rounds.
     targets: list[str]
     markers_at_end: list[str]
     everyday_openings: list[str]
