@@ -129,8 +129,8 @@ def target_of(chat: ChatFormat, wordings: Sequence[tuple[int, ...]], *, later: b
 
 
 def pool(rows: Sequence[Item]) -> list[Item]:
-    """Rows from all over the data, and few enough to read at once."""
-    return [rows[index] for index in range(0, len(rows), math.ceil(len(rows) / POOL_ROWS))]
+    """Few enough to read at once. Every second turn of a tool caller could be all of its calls and no reply."""
+    return [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), min(len(rows), POOL_ROWS)))]
 
 
 def shortest(rows: Sequence[Example]) -> list[Example]:
