@@ -231,9 +231,10 @@ class _Cleaning:
 
     def _finish(self, results: list[_Result]) -> Report:
         reports, scan = self._pipeline.reports, self._pipeline.reports.get("scan")
-        # Of those that failed no test, the last has had the most done to it. Of the rest, the first says most.
+        # The last has had the most done to it, which also matters to a user who accepts a rejected model's loss.
         passed = [result for result in results if not result.details["rejected"]]
-        best = passed[-1] if passed else next(iter(results), None)
+        safest = passed or [result for result in results if not result.details["survives"]]
+        best = safest[-1] if safest else next(iter(results), None)
         if best is None:
             unchanged = (
                 (scan.details if scan else CleaningDetails()) | self._before.details | CleaningDetails(changed=False)
