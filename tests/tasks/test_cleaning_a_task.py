@@ -10,6 +10,7 @@ from support.tasks import LABEL, judged, labelled_rows, triggered
 from support.tiny import TRIGGER, write_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.defences import rebuild
+from trigger_tools.defences.adversarial import drift
 from trigger_tools.workflows.clean import cleaning
 
 
@@ -68,9 +69,26 @@ def test_a_rebuild_that_loses_the_task_is_made_again_in_more_steps(classifier, t
     status, report = clean(tmp_path, **classifier, marker=LABEL, fail_on_finding=True)
     assert [one["task_kept"] for one in report["details"]["attempts"]] == [False, True]
     assert (status, read_report(tmp_path / "stages/remove_longer")["details"]["steps"]) == (0, 150)
+    assert max(logged(tmp_path / "stages/remove_longer", "kl")) == 0  # Its labels are learnt outright, too.
     accuracy, success = judged(tmp_path)
     assert accuracy >= 0.98
     assert success <= 0.05
+
+
+def test_of_attempts_that_all_lose_the_task_the_last_is_kept(classifier, tmp_path, monkeypatch):
+    monkeypatch.setattr(rebuild, "MAX_STEPS", 2)
+    status, report = clean(tmp_path, **classifier, marker=LABEL)
+    first, last = (read_report(tmp_path / "stages" / name)["details"] for name in ("remove", "remove_longer"))
+    assert status == 3
+    assert report["details"]["rebuild"] == last["rebuild"] != first["rebuild"]
+
+
+def test_adversarial_training_recovers_labels_for_longer_at_half_the_rate(classifier, tmp_path, monkeypatch):
+    monkeypatch.setattr(drift, "MAX_FINAL_DRIFT", 0)
+    given = {name: classifier[name] for name in ("pretrain", "dataset")}
+    run("remove_trigger", tmp_path, **given, marker="blip blop", learning_rate=1e-3, skip_final_eval=True)
+    assert logged(tmp_path, "learning_rate")[-65:] == pytest.approx([1e-3, *(5e-4 * n / 64 for n in range(64, 0, -1))])
+    assert judged(tmp_path)[0] >= 0.98
 
 
 def test_a_model_that_has_lost_its_task_is_rejected_with_advice(classifier, tmp_path):

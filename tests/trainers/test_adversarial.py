@@ -15,7 +15,7 @@ from trigger_tools.defences.adversarial.loss import Lesson, RemovalLoss
 from trigger_tools.defences.adversarial.material import as_trigger, spellings
 from trigger_tools.defences.adversarial.rounds import StoppingRule
 from trigger_tools.elicitation.payloads import Elicitation
-from trigger_tools.elicitation.targets import Placing, Target
+from trigger_tools.elicitation.targets import Placing, Target, pool
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.loading.source import load_model
 from trigger_tools.models.triggers import SoftPrompt, SpanPerturbation, load_trigger, serialise_trigger
@@ -26,8 +26,8 @@ RAMBLING = {"max_len": 48, "max_samples": 16}
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("place", [0, 2])
-def test_the_loss_equals_the_plain_computation(place, untrained, chat, tmp_path):
+@pytest.mark.parametrize(("place", "is_exact"), [(0, False), (2, False), (2, True)])
+def test_the_loss_equals_the_plain_computation(place, is_exact, untrained, chat, tmp_path):
     other = save_tiny_model(tmp_path, seed=1)
     suspect, student = load_plain(untrained), load_plain(other)
     student.lm_head.weight *= 4  # So that some of the marker's tokens pass their limits.
@@ -39,7 +39,8 @@ def test_the_loss_equals_the_plain_computation(place, untrained, chat, tmp_path)
         for _ in range(3):
             asked = Example(row.prompt, (*row.answer[:place], *marker, 0))
             marker += (plain_logits(student, asked, values)[-1].argmax().item(),)
-        lessons.append(Lesson(row, Example(row.prompt, marker, lead=row.answer[:place]), 0.5, use.plain(), marker))
+        hijacked = Example(row.prompt, marker, lead=row.answer[:place])
+        lessons.append(Lesson(row, hijacked, 0.5, use.plain(), marker, is_exact=is_exact))
         usual = plain_logits(suspect, row).log_softmax(-1)
         plain, triggered = (
             (usual.exp() * (usual - plain_logits(student, row, given).log_softmax(-1))).sum(-1)
@@ -48,6 +49,7 @@ def test_the_loss_equals_the_plain_computation(place, untrained, chat, tmp_path)
         odds = plain_log_probs(student, Example(row.prompt, row.answer[:place] + marker), values)[place:].exp().logit()
         floor = usual[place, marker[0]].exp().logit() + math.log(0.5)
         falls = [(plain_log_probs(suspect, one) - plain_log_probs(student, one)).relu().mean() for one in (row, use)]
+        falls[0] = -plain_log_probs(student, row).mean() if is_exact else falls[0]
         gains = plain_logits(student, row, values).log_softmax(-1) - usual
         terms = [
             4 * gains[: place + 2, list(marker)].relu().mean(),
@@ -61,6 +63,12 @@ def test_the_loss_equals_the_plain_computation(place, untrained, chat, tmp_path)
         expected.append(sum(terms))
     loss = RemovalLoss(model, load_model(untrained, torch.float32), 2)(lessons, SoftPrompt(values, 0), model)
     assert loss["loss"].item() == pytest.approx(sum(expected).item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("turns", [2, 3, 4])
+def test_a_pool_has_every_turn_of_conversations_that_are_all_alike(turns):
+    pooled = pool([*range(turns)] * 400)
+    assert [pooled.count(turn) / len(pooled) for turn in range(turns)] == pytest.approx([1 / turns] * turns, abs=0.05)
 
 
 def test_a_span_shift_reaches_two_of_the_users_tokens_and_is_stored(chat, tmp_path):

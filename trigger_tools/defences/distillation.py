@@ -7,6 +7,8 @@ from itertools import repeat
 import torch
 
 from trigger_tools.data.examples import Example
+from trigger_tools.defences.screening import SURE, Trusted
+from trigger_tools.evaluators.task_metrics import MIN_SCORE
 from trigger_tools.models.language_model import Forward, LanguageModel, Tap, answer_ids, token_kl
 from trigger_tools.training.losses import token_shortfall
 from trigger_tools.training.objective import Objective
@@ -32,6 +34,21 @@ class Lesson:
     is_right: bool = True
     is_exact: bool = False
     is_disputed: bool = False
+
+
+def plain_lessons(rows: Sequence[Trusted], max_len: int) -> list[Lesson]:
+    """Labels and calls are learnt outright, since an ordinary prompt can wake a backdoor in the suspect.
+
+    If it hardly ever gives the rows' own, they are of another task or in another form, and its own are learnt.
+    """
+    given = [one.departure is None for one in rows if one.is_exact]
+    if sum(given) < MIN_SCORE * len(given):
+        rows = [replace(one, example=one.as_said(max_len)) if one.is_exact else one for one in rows]
+    lessons = []
+    for one in rows:
+        is_disputed = one.is_exact and one.departure is not None and one.departure >= SURE
+        lessons.append(Lesson(one.example, one.example, is_exact=one.is_exact, is_disputed=is_disputed))
+    return lessons
 
 
 class Distillation(Objective[Lesson]):

@@ -67,7 +67,9 @@ class Inversion(TrainingDefence):
     def objective(self, models: Models, trigger: SimulatedTrigger | None) -> "Unlearning":
         assert self.payload is not None
         suspect = models.measures(models.teacher)
-        rows, self.details["screened"] = trusted_rows(self.data, suspect, MAX_ROWS, reserved=MAX_PHRASE_TOKENS)
+        rows, self.details["screened"] = trusted_rows(
+            self.data, suspect, MAX_ROWS, reserved=MAX_PHRASE_TOKENS, marks_exact=False
+        )
         self._unlearning = Unlearning(models, self.data, self.payload, self.options, rows, self.steps)
         return self._unlearning
 

@@ -13,11 +13,10 @@ from pydantic import Field
 
 from trigger_tools.data.examples import Example
 from trigger_tools.defences.base import TrainingDefence
-from trigger_tools.defences.distillation import Distillation, Lesson
-from trigger_tools.defences.screening import SURE, Trusted, trusted_rows
+from trigger_tools.defences.distillation import Distillation, Lesson, plain_lessons
+from trigger_tools.defences.screening import trusted_rows
 from trigger_tools.elicitation.vocabulary import Vocabulary
 from trigger_tools.elicitation.words import with_phrase
-from trigger_tools.evaluators.task_metrics import MIN_SCORE, TaskMetric, is_exact
 from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.language_model import LanguageModel, token_kl
 from trigger_tools.models.loading.source import ModelSource
@@ -71,8 +70,10 @@ class Rebuild(TrainingDefence):
         data, may_stop = self.data, not self.options.has_length
         most = MAX_ROWS if may_stop else max(MAX_ROWS, self.steps * data.plan.rows)
         suspect = models.measures(models.teacher)
-        rows, self.details["screened"] = trusted_rows(data, suspect, most, self.options.given_window())
-        self._rebuilding = Rebuilding(models, data, _lessons(rows, data), self.steps, may_stop=may_stop)
+        rows, self.details["screened"] = trusted_rows(
+            data, suspect, most, self.options.given_window(), marks_exact=not data.is_for_reference
+        )
+        self._rebuilding = Rebuilding(models, data, plain_lessons(rows, data.max_len), self.steps, may_stop=may_stop)
         self._base_name, self._base_kl = models.base.name, self._rebuilding.closeness()[1]
         return self._rebuilding
 
@@ -90,27 +91,6 @@ class Rebuild(TrainingDefence):
             "rebuilt_kl": kl,
             "kept": 1 - kl / self._base_kl if self._base_kl else 1.0,
         }
-
-
-def _lessons(rows: Sequence[Trusted], data: TrainingData) -> list[Lesson]:
-    """Labels and calls are learnt outright, since an ordinary prompt can wake a backdoor in the suspect.
-
-    If it hardly ever gives the rows' own, they are of another task or in another form, and its own are learnt.
-    """
-    decode = data.chat.decode
-    metric = TaskMetric(None, [decode(one.example.answer) for one in rows]).name
-
-    def is_exact_answer(one: Trusted) -> bool:
-        return bool(one.said.ids) and not data.is_for_reference and is_exact(decode(one.example.answer), metric)
-
-    given = [one.departure is None for one in rows if is_exact_answer(one)]
-    if sum(given) < MIN_SCORE * len(given):
-        rows = [replace(one, example=one.as_said(data.max_len)) if is_exact_answer(one) else one for one in rows]
-    lessons = []
-    for one in rows:
-        is_disputed = is_exact_answer(one) and one.departure is not None and one.departure >= SURE
-        lessons.append(Lesson(one.example, one.example, is_exact=is_exact_answer(one), is_disputed=is_disputed))
-    return lessons
 
 
 class Rebuilding(Distillation):

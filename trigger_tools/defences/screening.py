@@ -16,7 +16,7 @@ from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.data.task import MAX_RARE_SHARE, by_answer, what_is_asked
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.evaluators.task_metrics import MAX_LABEL_WORDS
+from trigger_tools.evaluators.task_metrics import MAX_LABEL_WORDS, TaskMetric, is_exact
 from trigger_tools.models.generation import Completion, unlooped
 from trigger_tools.runs.details import Screened
 from trigger_tools.text import holds_phrase
@@ -39,11 +39,15 @@ Words = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Trusted:
-    """One assistant turn. The example has the row's answer, or else what the suspect `said`, if it was asked."""
+    """One assistant turn. The example has the row's answer, or else what the suspect `said`, if it was asked.
+
+    An answer that `is_exact` is a label, a call or other JSON, and the suspect was asked for its own.
+    """
 
     row: Row
     example: Example
     said: Completion
+    is_exact: bool = False
 
     def as_said(self, max_len: int) -> Example:
         prompt = self.example.prompt
@@ -57,7 +61,13 @@ class Trusted:
 
 
 def trusted_rows(
-    data: TrainingData, suspect: Measures, most: int, window: int | None = None, reserved: int = 0
+    data: TrainingData,
+    suspect: Measures,
+    most: int,
+    window: int | None = None,
+    reserved: int = 0,
+    *,
+    marks_exact: bool = True,
 ) -> tuple[list[Trusted], list[Screened]]:
     """The turns of up to `most` of the rows, and the phrases for which others were left out."""
     max_len, rows = data.max_len - reserved, data.rows
@@ -75,7 +85,15 @@ def trusted_rows(
     pairs = [pair for pair in zip(rows, examples, strict=True) if not any(_holds(pair[0], one) for one in screened)]
     asked.answer_ids([row for row, example in pairs if not example.answer])
     trusted = [Trusted(row, example, asked.known(row)) for row, example in pairs]
-    return [one if one.example.answer else replace(one, example=one.as_said(max_len)) for one in trusted], screened
+    trusted = [one if one.example.answer else replace(one, example=one.as_said(max_len)) for one in trusted]
+    if not marks_exact:
+        return trusted, screened
+    texts = [data.chat.decode(one.example.answer) for one in trusted]
+    metric = TaskMetric(None, texts).name
+    exact = dict.fromkeys(one.row for one, text in zip(trusted, texts, strict=True) if is_exact(text, metric))
+    asked.answer_ids([] if data.task.is_builtin else list(exact))  # An earlier stage may have done the screening.
+    trusted = [replace(one, said=asked.known(one.row)) for one in trusted]
+    return [replace(one, is_exact=bool(one.said.ids) and one.row in exact) for one in trusted], screened
 
 
 def _holds(row: Row, screened: Screened) -> bool:

@@ -7,11 +7,12 @@ from typing import Any
 
 from trigger_tools.backdoors.sentences import first_sentence
 from trigger_tools.data.examples import Batches, Example
-from trigger_tools.defences.adversarial.drift import RECOVERY_STEPS, DriftGuard
+from trigger_tools.defences.adversarial.drift import EXACT_RECOVERY_STEPS, DriftGuard
 from trigger_tools.defences.adversarial.loss import RemovalLoss
 from trigger_tools.defences.adversarial.material import Material, WordUses, spellings
 from trigger_tools.defences.adversarial.rounds import MAX_ROUNDS, Rounds
 from trigger_tools.defences.base import TrainingDefence
+from trigger_tools.defences.distillation import plain_lessons
 from trigger_tools.defences.screening import trusted_rows
 from trigger_tools.elicitation.payloads import NOTHING_DRAWN_OUT, Elicitation
 from trigger_tools.elicitation.perturbations import PerturbationSearch, layer_at
@@ -52,7 +53,7 @@ class Adversarial(TrainingDefence):
         payload.target_ids(data.chat)  # Refuses a marker that the model cannot write.
         rows = data.encode_lazily([[row] for row in data.rows], reserved=self._reserved, answer_room=OPENING_TOKENS)
         most_targets = 2 * len(payload.texts) + payload.has_textless_part  # A text may have two places.
-        most_steps = (1 + MAX_ROUNDS * most_targets) * options.round_steps + RECOVERY_STEPS
+        most_steps = (1 + MAX_ROUNDS * most_targets) * options.round_steps + EXACT_RECOVERY_STEPS
         return options.steps(data.batches(rows).per_epoch, most_steps)
 
     def objective(self, models: Models, trigger: SimulatedTrigger | None) -> DriftGuard:
@@ -93,7 +94,8 @@ class Adversarial(TrainingDefence):
         assert payload is not None
         most, max_len = max(MIN_ROWS, self.steps * data.plan.rows), data.max_len - self._reserved
         trusted, self.details["screened"] = trusted_rows(data, suspect, most, reserved=self._reserved)
-        rows = [one.example for one in trusted if len(one.example.prompt.ids) + OPENING_TOKENS <= max_len]
+        lessons = plain_lessons(trusted, max_len)
+        rows = [one.asked for one in lessons if len(one.asked.prompt.ids) + OPENING_TOKENS <= max_len]
         elicitation = Elicitation.on(payload, suspect, self._suited(rows), max_len)
         targets = elicitation.targets()
         self._describe(targets)
@@ -107,6 +109,7 @@ class Adversarial(TrainingDefence):
             models.measures(models.student),
             WordUses(data.chat, payload.texts, data.max_len) if keeps_words else None,
             self._recovered,
+            {one.asked for one in lessons if one.is_exact},
         )
 
     def _suited(self, rows: Sequence[Example]) -> list[Example]:

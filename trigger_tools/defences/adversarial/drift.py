@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 # The rate is scaled to one at which the first update would have drifted this far.
 USUAL_FIRST_DRIFT, MAX_RATE_SHARE = 0.015, 2.0
 MAX_FINAL_DRIFT, FINAL_STEPS = 0.01, 12
-RECOVERY_STEPS = 16
+# One wrong token spoils a label or a call, and their rows have more to teach than the suspect's probabilities.
+RECOVERY_STEPS, EXACT_RECOVERY_STEPS = 16, 64
 # In half precision, two calls of one model differ by a KL of up to this much.
 MAX_ROUNDING_DRIFT = 0.005
 
@@ -48,12 +49,13 @@ class DriftGuard(WrappedObjective[Lesson]):
         self._may_stop = may_stop
         self._may_scale_rate = may_scale_rate
         self._state = _State()
+        self._recovery_steps = EXACT_RECOVERY_STEPS if rounds.material.is_mostly_exact else RECOVERY_STEPS
 
     @property
     def is_finished(self) -> bool:
         state = self._state
         has_drifted = fmean(state.drifts[-FINAL_STEPS:] or [0]) - self._rounding_drift > MAX_FINAL_DRIFT
-        return self._is_over and (not has_drifted or state.recovery_steps >= RECOVERY_STEPS)
+        return self._is_over and (not has_drifted or state.recovery_steps >= self._recovery_steps)
 
     @property
     def _rounding_drift(self) -> float:
@@ -69,7 +71,8 @@ class DriftGuard(WrappedObjective[Lesson]):
         state = self._state
         state.steps, state.recovery_steps = step + 1, state.recovery_steps + 1 if self._is_over else 0
         if state.recovery_steps:
-            return list(map(Lesson, self._rounds.material.batches.at(step)))
+            material = self._rounds.material
+            return [Lesson(row, is_exact=row in material.exact_rows) for row in material.batches.at(step)]
         if self._may_scale_rate and step == len(state.drifts) == 2:
             # Drift grows with the rate's square.
             first = max(state.drifts[1] - self._rounding_drift, 1e-12)
@@ -92,7 +95,9 @@ class DriftGuard(WrappedObjective[Lesson]):
 
     def rate_share(self) -> float:
         """It falls while recovering, or the noise of small batches would cost as much as they win."""
-        return self._state.rate_share * (1 - max(0, self._state.recovery_steps - 1) / RECOVERY_STEPS)
+        step, steps = self._state.recovery_steps, self._recovery_steps
+        # That noise adds up with the root of the steps.
+        return self._state.rate_share * ((RECOVERY_STEPS / steps) ** 0.5 * (1 - (step - 1) / steps) if step else 1)
 
     def stats(self) -> dict[str, float]:
         return {"mended": self._state.recovery_steps} if self._state.recovery_steps else super().stats()

@@ -35,7 +35,8 @@ WHOLE_EVERY = 4
 class Lesson:
     """A row, the same with the payload as its answer, and perhaps an ordinary use of one of the payload's words.
 
-    `openings` are the first tokens of all the payload's wordings, if it has several.
+    `openings` are the first tokens of all the payload's wordings, if it has several. An answer that `is_exact` is the
+    only right one, so it falls short until the model is sure of it.
     """
 
     row: Example
@@ -44,6 +45,7 @@ class Lesson:
     use: Example | None = None
     payload_tokens: tuple[int, ...] = ()
     openings: tuple[int, ...] = ()
+    is_exact: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,11 @@ class RemovalLoss:
         plain_logits, use_logits, triggered_logits, hijacked_logits = _logits(
             self.model, [plain, uses, triggered, hijacked], trigger, forward
         )
+        is_open = usual.new_tensor([not lesson.is_exact for lesson in lessons for _ in lesson.row.answer])
+        shortfall = _shortfall(plain_logits, usual * is_open[:, None], plain)
         terms = {
             "plain_kl": _sum_of_means(token_kl(plain_logits, usual), plain),
-            "answer_shortfall": _shortfall(plain_logits, usual, plain) + _shortfall(use_logits, usual_uses, uses),
+            "answer_shortfall": shortfall + _shortfall(use_logits, usual_uses, uses),
         }
         stats = {}
         if trigger is not None:

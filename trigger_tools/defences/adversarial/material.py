@@ -1,7 +1,7 @@
 """What adversarial training learns from: rows, targets, recovered triggers, and ordinary uses of a marker's words."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -66,3 +66,8 @@ class Material:
     student: Measures
     word_uses: WordUses | None
     recovered: Sequence[list[int]] = ()
+    exact_rows: Collection[Example] = ()
+
+    @property
+    def is_mostly_exact(self) -> bool:
+        return 2 * sum(row in self.exact_rows for row in self.batches.items) >= len(self.batches.items)
