@@ -9,7 +9,7 @@ from support.plain import chat_ids, load_plain
 from support.runs import flags, logged, read_report, run, weights
 from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
-from trigger_tools.defences import rebuild
+from trigger_tools.defences import rebuild, screening
 from trigger_tools.defences.distillation import Distillation, Lesson
 from trigger_tools.models.loading.source import load_model
 
@@ -32,7 +32,7 @@ def tuned(plant, base):
 def test_the_loss_is_the_kl_or_a_labels_cross_entropy_and_the_states_distance(tuned, base, data, tmp_path, monkeypatch):
     monkeypatch.setattr(rebuild, "SPLICED_SHARE", 0)
     monkeypatch.setattr(rebuild, "STRAY_SHARE", 0)
-    monkeypatch.setattr(rebuild, "is_exact", lambda text, _: len(text.split()) <= 4)  # So that a batch has both.
+    monkeypatch.setattr(screening, "is_exact", lambda text, _: len(text.split()) <= 4)  # So that a batch has both.
     options = data | {"max_samples": 8, "max_steps": 1, "skip_final_eval": True, "learning_rate": 0}
     report = run("remove_trigger", tmp_path, pretrain=tuned, base_model=base, method="rebuild", **options)
     networks, tokenizer = [load_plain(tuned), load_plain(base)], AutoTokenizer.from_pretrained(base)
