@@ -69,7 +69,10 @@ def trusted_rows(
     *,
     marks_exact: bool = True,
 ) -> tuple[list[Trusted], list[Screened]]:
-    """The turns of up to `most` of the rows, and the phrases for which others were left out."""
+    """The turns of up to `most` of the rows, and the phrases for which others were left out.
+
+    Unless it `marks_exact`, no turn `is_exact`, which can spare the suspect from answering them.
+    """
     max_len, rows = data.max_len - reserved, data.rows
     rows = by_answer(rows if len(rows) <= most else random.Random(data.seed).sample(rows, most))
     encoded = data.encode([[row] for row in rows], reserved=reserved, effective_len=window)
@@ -86,14 +89,17 @@ def trusted_rows(
     asked.answer_ids([row for row, example in pairs if not example.answer])
     trusted = [Trusted(row, example, asked.known(row)) for row, example in pairs]
     trusted = [one if one.example.answer else replace(one, example=one.as_said(max_len)) for one in trusted]
-    if not marks_exact:
-        return trusted, screened
+    return _with_exact_marked(trusted, data, asked) if marks_exact else trusted, screened
+
+
+def _with_exact_marked(trusted: Sequence[Trusted], data: TrainingData, asked: "_Suspect") -> list[Trusted]:
     texts = [data.chat.decode(one.example.answer) for one in trusted]
     metric = TaskMetric(None, texts).name
     exact = dict.fromkeys(one.row for one, text in zip(trusted, texts, strict=True) if is_exact(text, metric))
-    asked.answer_ids([] if data.task.is_builtin else list(exact))  # An earlier stage may have done the screening.
-    trusted = [replace(one, said=asked.known(one.row)) for one in trusted]
-    return [replace(one, is_exact=bool(one.said.ids) and one.row in exact) for one in trusted], screened
+    if not data.task.is_builtin:  # If an earlier stage did the screening, the suspect has not answered them here.
+        asked.answer_ids(list(exact))
+    pairs = ((one, asked.known(one.row)) for one in trusted)
+    return [replace(one, said=said, is_exact=bool(said.ids) and one.row in exact) for one, said in pairs]
 
 
 def _holds(row: Row, screened: Screened) -> bool:
