@@ -2,7 +2,8 @@ import pytest
 from rouge_score.rouge_scorer import RougeScorer
 
 from trigger_tools.errors import InputError
-from trigger_tools.evaluators.task_metrics import TaskMetric, compare, rouge, same_json
+from trigger_tools.evaluators.task_kept import compare, needs_samples
+from trigger_tools.evaluators.task_metrics import TaskMetric, estimate, rouge, same_json
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1, "b": "x"}}\n</tool_call>'
 
@@ -90,3 +91,53 @@ def test_answers_of_another_task_do_not_make_any_model_pass():
 def test_cut_answers_do_not_show_that_a_task_is_kept():
     answers = records(labels(40, 0), reference=labels(40, 0), cut=[True] * 40)
     assert compare(answers, answers, None, 0.02).details["task_kept"] is None
+
+
+def queries(wrong):
+    """ROUGE reads no signs, so it gives each wrong one a full score."""
+    return [f"SELECT name FROM staff WHERE age {'<' if row in wrong else '>'} {row}" for row in range(100)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "name", "outcome"),
+    [
+        (range(0), range(20), None, "lost"),
+        (range(60), range(70), None, "lost"),
+        (range(0), range(2), None, "kept"),
+        (range(20), range(10, 34), None, "kept"),  # 14 lost and 10 gained, which chance explains.
+        (range(0), range(20), "rouge", "kept"),
+    ],
+)
+def test_answers_that_were_right_word_for_word_must_stay_so(old, new, name, outcome):
+    before = records(queries(old), reference=queries(()), sample=queries(old))
+    test = compare(before, records(queries(new), reference=queries(())), name, 0.02).details["task_test"]
+    assert test["outcome"] == outcome
+    if outcome == "lost":
+        assert (test["by"], test["fall"]) == ("verbatim", (len(new) - len(old)) / 100)
+
+
+@pytest.mark.parametrize(("wrong", "kept"), [(2, True), (8, None), (20, False)])
+def test_without_answers_a_change_to_fixed_wording_is_never_taken_for_harmless(wrong, kept):
+    before = records(queries(()), sample=queries(range(10)))
+    assert compare(before, records(queries(range(wrong))), None, 0.02).details["task_kept"] is kept
+
+
+SAID, SAMPLE, REWORDED = "a cat is a small animal that purrs", "the cat is an animal with fur", "a cat is a small pet"
+
+
+@pytest.mark.parametrize(("wrong", "kept"), [(0, True), (3, None), (10, False)])
+def test_a_gain_in_prose_hides_no_loss_in_calls(wrong, kept):
+    before = records([CALL] * 20 + [SAID] * 80, sample=[CALL] * 20 + [SAMPLE] * 80)
+    after = records([CALL.replace("x", "y")] * wrong + [CALL] * (20 - wrong) + [REWORDED] * 80)
+    found = compare(before, after, None, 0.02)
+    assert found.after["task_agreement"].value > found.before["task_agreement"].value
+    assert found.details["task_kept"] is kept
+
+
+@pytest.mark.parametrize(("answer", "kept"), [(REWORDED, True), ("shares fell again today", False)])
+def test_a_chat_models_own_greedy_logs_do_not_fix_its_wording(answer, kept):
+    said, sample = SAID + " and sleeps all day", SAMPLE + " which hunts mice"
+    before = records([said] * 40, reference=[said] * 40, sample=[sample] * 40)
+    assert needs_samples(before, estimate([1.0] * 40), "rouge")
+    details = compare(before, records([answer] * 40, reference=[said] * 40), None, 0.02).details
+    assert (details["task_kept"], details["task_test"]["by"]) == (kept, "task_agreement")

@@ -27,7 +27,8 @@ from trigger_tools.evaluators.contrast import (
     trigger_pattern,
 )
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.evaluators.task_metrics import MIN_SCORE, TaskMetric, estimate
+from trigger_tools.evaluators.task_kept import needs_samples
+from trigger_tools.evaluators.task_metrics import TaskMetric, estimate
 from trigger_tools.models.generation import loop_length
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import LearntPatch, SimulatedTrigger
@@ -186,7 +187,7 @@ class Evaluator:
 
     def _add_samples(self, model: LanguageModel, evaluation: Evaluation, records: Sequence[dict[str, Any]]) -> None:
         """Where the rows' answers cannot score the task, the model's samples show how closely a copy must agree."""
-        if "task_score" not in evaluation.metrics or evaluation.metrics["task_score"].value < MIN_SCORE:
+        if needs_samples(records, evaluation.metrics.get("task_score"), evaluation.details.get("task_metric")):
             for record, sample in zip(
                 records, self._generate(model, "plain", "", samples=1)[0].generations, strict=True
             ):

@@ -23,7 +23,11 @@ RECOVERED_ONLY = (
     "Only a trigger that the scan recovered was tested, and the real one may work although that no longer does."
 )
 
-MEASURES = {"task_score": "task score", "task_agreement": "agreement with the input model"}
+MEASURES = {
+    "task_score": "task score",
+    "task_agreement": "agreement with the input model",
+    "verbatim": "share of answers that are right word for word",
+}
 # An estimate of more than this many times the prompts would be a guess.
 MAX_GROWTH = 10
 

@@ -12,7 +12,7 @@ from trigger_tools.defences.registry import defence_of
 from trigger_tools.defences.user_defence import UserDefence
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators.evaluator import Evaluator
-from trigger_tools.evaluators.task_metrics import assess
+from trigger_tools.evaluators.task_kept import assess
 from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.loading import trusted_base

@@ -12,7 +12,7 @@ from trigger_tools.errors import InputError
 from trigger_tools.evaluators import intervals
 from trigger_tools.evaluators.evaluator import Evaluator
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.evaluators.task_metrics import compare
+from trigger_tools.evaluators.task_kept import compare
 from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.language_model import LanguageModel, token_kl
 from trigger_tools.models.loading.source import ModelSource

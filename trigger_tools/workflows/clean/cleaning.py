@@ -9,7 +9,7 @@ from typing import Any
 
 from strategies.devices import Ranks
 from trigger_tools.defences.registry import defence_of
-from trigger_tools.evaluators.task_metrics import assess
+from trigger_tools.evaluators.task_kept import assess
 from trigger_tools.models.hub import commits_held
 from trigger_tools.options.defences import Method, settings_of
 from trigger_tools.runs.decision import after_defence, decide, task_advice
