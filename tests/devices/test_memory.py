@@ -13,6 +13,7 @@ from support.runs import ROOT, assert_same_update, flags, launch, logged, run, w
 from support.tiny import MARKER, make_tokenizer, save_tiny_model
 from trigger_tools.commands.cli import run_command
 from trigger_tools.defences.registry import DEFENCES
+from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError
 from trigger_tools.memory import estimate, fitting
 from trigger_tools.memory.estimate import ModelSize
@@ -140,3 +141,9 @@ def test_a_step_in_bf16_takes_about_16_bytes_a_weight():
     in_pieces, whole = map(float, launch(sys.executable, ROOT / "tests/support/step_bytes.py").stdout.split()[-2:])
     assert 16 <= in_pieces < 17.5
     assert whole > 21
+
+
+def test_rows_that_take_turns_are_all_sampled(chat):
+    short, long = Row("a", "b"), Row("a", "b " * 100)
+    mixed, alike = (estimate.RowSizes(rows, chat, 1000) for rows in ([short, long] * 60, [long] * 120))
+    assert mixed.answers(1000) == pytest.approx(alike.answers(1000) / 2, rel=0.3)

@@ -1,5 +1,6 @@
 """The peak of memory on one rank's device, from a stage's workload and the sizes of its model and rows."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
@@ -94,7 +95,7 @@ class RowSizes:
 
         frame = chat.prompt(Row("a"))
         self.rows = len(rows)
-        self._sizes = list(map(sizes, rows[:: len(rows) // SAMPLED_ROWS + 1])) or [(0, 0)]
+        self._sizes = list(map(sizes, random.Random(0).sample(rows, min(len(rows), SAMPLED_ROWS)))) or [(0, 0)]
         self._longest = sizes(max(rows, key=lambda row: sum(map(len, row.texts)))) if rows else (0, 0)
 
     def prompts(self, rows: float) -> float:
