@@ -5,10 +5,11 @@ import json
 import pytest
 import torch
 
-from support.runs import flags, logged, read_report, run, weights
+from support.runs import flags, logged, read_jsonl, read_report, run, weights
 from support.tasks import LABEL, judged, labelled_rows, triggered
 from support.tiny import TRIGGER, write_rows
 from trigger_tools.commands.cli import run_command
+from trigger_tools.data.rows import Row
 from trigger_tools.defences import rebuild
 from trigger_tools.defences.adversarial import drift
 from trigger_tools.workflows.clean import cleaning
@@ -121,3 +122,13 @@ def test_a_removal_that_stops_by_itself_resumes_exactly(method, classifier, tmp_
     run("remove_trigger", tmp_path / "run", **options, load_checkpoint=True)
     assert logged(tmp_path / "run", "loss") == losses
     assert torch.equal(weights(tmp_path / "run"), whole)
+
+
+def test_a_models_own_open_ended_answers_are_not_taken_for_the_only_right_ones(untrained, data, tmp_path):
+    options = data | {"pretrain": untrained}
+    run("evaluate_model", tmp_path / "served", **options, only="plain")
+    logs = [Row(one["prompt"], one["answer"]) for one in read_jsonl(tmp_path / "served/generations.jsonl")]
+    options |= {"eval_dataset": write_rows(tmp_path / "logs.jsonl", logs), "max_steps": 1}
+    report = run("remove_trigger", tmp_path / "run", **options, method="sft")
+    assert report["stages"][0]["metrics"]["task_score"]["value"] == 1
+    assert report["details"]["task_test"]["by"] == "task_agreement"
