@@ -12,8 +12,8 @@ from strategies import deepspeed_strategy
 from support.runs import ROOT, assert_same_update, flags, launch, logged, run, weights
 from support.tiny import MARKER, make_tokenizer, save_tiny_model
 from trigger_tools.commands.cli import run_command
-from trigger_tools.defences.registry import DEFENCES
 from trigger_tools.data.rows import Row
+from trigger_tools.defences.registry import DEFENCES
 from trigger_tools.errors import InputError
 from trigger_tools.memory import estimate, fitting
 from trigger_tools.memory.estimate import ModelSize
