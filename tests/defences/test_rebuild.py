@@ -146,3 +146,19 @@ def test_a_base_that_does_not_match_is_refused(command, make, message, victim, d
     assert run_command(command, flags(**options)) == 2
     assert message in capsys.readouterr().err
     assert not list((tmp_path / "run").rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize(("times", "given", "share"), [(0.5, None, 1), (4, None, 0.25), (50, None, 0.1), (4, 1e-3, 1)])
+def test_the_default_rate_falls_with_the_bases_kl(tuned, base, data, tmp_path, monkeypatch, times, given, share):
+    networks, tokenizer, kls = [load_plain(tuned), load_plain(base)], AutoTokenizer.from_pretrained(base), []
+    for prompt, answer in (chat_ids(tokenizer, row) for row in toy_rows()[:8]):
+        p, q = (
+            one(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].log_softmax(-1) for one in networks
+        )
+        kls.append((p.exp() * (p - q)).sum(-1))
+    monkeypatch.setattr(rebuild, "FULL_RATE_KL", times * torch.cat(kls).mean().item())
+    options = data | {"max_samples": 8, "max_steps": 12, "skip_final_eval": True}
+    options |= {"learning_rate": given} if given else {}
+    report = run("remove_trigger", tmp_path, pretrain=tuned, base_model=base, method="rebuild", **options)
+    peak = max(logged(tmp_path, "learning_rate"))
+    assert peak == pytest.approx(share * report["options"]["learning_rate"], rel=1e-3)

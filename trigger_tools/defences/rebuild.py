@@ -1,5 +1,6 @@
 """Rebuilding: teach the trusted base what the suspect does on trusted prompts, where the trigger never occurs."""
 
+import logging
 import math
 import random
 from collections import Counter
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from pydantic import Field
@@ -25,10 +27,15 @@ from trigger_tools.runs.migrate import StoredState
 from trigger_tools.training.data import TrainingData
 from trigger_tools.training.models import Models
 
+logger = logging.getLogger(__name__)
+
 MAX_STEPS, MAX_ROWS = 2000, 4000
 # These rows are not learnt, and say when to stop. They are not the held-out ones, which judge the result.
 MAX_WATCHED_ROWS, WATCHED_SHARE = 32, 0.1
 WARMUP_STEPS = 5
+# A base whose KL from the suspect is less than this at a token gets a rate that is less in proportion. At the full
+# rate, the noise of its steps would take it further from the suspect than it started.
+FULL_RATE_KL, MIN_RATE_SHARE = 0.5, 0.1
 # Rows that have not been seen yet still teach, however flat a few steps look. So more rows get more steps a check.
 CHECKS_PER_EPOCH, MIN_CHECK_STEPS, MAX_CHECK_STEPS = 3, 16, 64
 # Agreement has stopped rising once this many checks have closed less than this share of the gap, or next to none of it.
@@ -47,6 +54,17 @@ class _State(StoredState):
     steps: int = 0
     agreements: list[float] = Field(default_factory=list)
     cooling_from: int | None = None
+
+
+class Closeness(NamedTuple):
+    """At a token of an answer that is not learnt: the probability that the two models share, and their KL.
+
+    Each answer counts alike, but in `token_kl` each token does, as it does in the loss.
+    """
+
+    agreement: float
+    kl: float
+    token_kl: float
 
 
 class Rebuild(TrainingDefence):
@@ -74,7 +92,12 @@ class Rebuild(TrainingDefence):
             data, suspect, most, self.options.given_window(), marks_exact=not data.is_for_reference
         )
         self._rebuilding = Rebuilding(models, data, plain_lessons(rows, data.max_len), self.steps, may_stop=may_stop)
-        self._base_name, self._base_kl = models.base.name, self._rebuilding.closeness()[1]
+        start = self._rebuilding.closeness()
+        self._base_name, self._base_kl = models.base.name, start.kl
+        # The scan's threshold is calibrated on copies that were made at the full rate.
+        if self.options.learning_rate is None and not data.is_for_reference and start.token_kl < FULL_RATE_KL:
+            self._rebuilding.top_share = share = max(MIN_RATE_SHARE, start.token_kl / FULL_RATE_KL)
+            logger.info("The base is close to the suspect, so the learning rate is set to %.0f%%.", 100 * share)
         return self._rebuilding
 
     def is_done(self) -> bool:
@@ -82,7 +105,7 @@ class Rebuild(TrainingDefence):
 
     def conclude(self) -> None:
         rebuilding = self._rebuilding
-        agreement, kl = rebuilding.closeness()
+        agreement, kl, _ = rebuilding.closeness()
         self.details["rebuild"] = {
             "base": self._base_name,
             "rows": len(rebuilding.watched),
@@ -108,7 +131,7 @@ class Rebuilding(Distillation):
         self._check_steps = min(max(spread, MIN_CHECK_STEPS), MAX_CHECK_STEPS)
         self._strays = _stray_words(rows, models.teacher)
         self._last_start = round(steps / (1 + COOLING_SHARE))
-        self._steps, self.state = steps, _State()
+        self._steps, self.state, self.top_share = steps, _State(), 1.0
 
     @property
     def is_done(self) -> bool:
@@ -123,29 +146,29 @@ class Rebuilding(Distillation):
         state = self.state
         state.steps = step + 1
         if self._may_stop and state.cooling_from is None and step and step % self._check_steps == 0:
-            state.agreements.append(self.closeness()[0])
+            state.agreements.append(self.closeness().agreement)
             state.cooling_from = step if _has_levelled(state.agreements) else None
         rng = random.Random(f"splice {self._seed} {step}")
         return [self._lesson(row, rng) for row in self._batches.at(step)]
 
     def rate_share(self) -> float:
         step, start = self.state.steps, self.state.cooling_from or self._last_start
-        return min(1.0, step / min(WARMUP_STEPS, start or 1), (self._end + 1 - step) / (self._end + 1 - start))
+        cooled = (self._end + 1 - step) / (self._end + 1 - start)
+        return self.top_share * min(1.0, step / min(WARMUP_STEPS, start or 1), cooled)
 
     def stats(self) -> dict[str, float]:
         is_checked = self.state.steps == 1 + self._check_steps * len(self.state.agreements) > 1
         return {"agreement": self.state.agreements[-1]} if is_checked else {}
 
-    def closeness(self) -> tuple[float, float]:
-        """At a token of an answer that is not learnt: the probability that the two models share, and their KL."""
-
+    def closeness(self) -> Closeness:
         def measured(rows: list[Example]) -> list[list[float]]:
             own, theirs = (model.answer_logits(rows).log_softmax(-1) for model in (self.student, self.teacher))
             tokens = torch.stack([torch.minimum(own, theirs).exp().sum(-1), token_kl(own, theirs)], -1)
             return [part.mean(0).tolist() for part in tokens.split([len(row.answer) for row in rows])] if rows else []
 
         means = self._measures.map(measured, self.watched, self._measures.answer_batch_size, "agreement")
-        return fmean(one[0] for one in means), fmean(one[1] for one in means)
+        shared, kls = zip(*means, strict=True)
+        return Closeness(fmean(shared), fmean(kls), fmean(kls, [len(row.answer) for row in self.watched]))
 
     def save_state(self, folder: Path) -> None:
         self.state.save(folder)
