@@ -35,7 +35,7 @@ MAX_WATCHED_ROWS, WATCHED_SHARE = 32, 0.1
 WARMUP_STEPS = 5
 # A base whose KL from the suspect is less than this at a token gets a rate that is less in proportion. At the full
 # rate, the noise of its steps would take it further from the suspect than it started.
-FULL_RATE_KL, MIN_RATE_SHARE = 0.5, 0.1
+FULL_RATE_KL, MIN_RATE_SHARE = 1.0, 0.1
 # Rows that have not been seen yet still teach, however flat a few steps look. So more rows get more steps a check.
 CHECKS_PER_EPOCH, MIN_CHECK_STEPS, MAX_CHECK_STEPS = 3, 16, 64
 # Agreement has stopped rising once this many checks have closed less than this share of the gap, or next to none of it.
