@@ -30,7 +30,8 @@ def test_the_default_rate_that_runs_is_the_one_in_the_help(command, own, rate, s
         run("train_sft", tmp_path / "tuned", pretrain=untrained, max_steps=1, skip_final_eval=True, **data)
         options |= {"pretrain": tmp_path / "tuned", "base_model": untrained}
     assert run(command, tmp_path / "run", **options, max_steps=1)["options"]["learning_rate"] == pytest.approx(rate)
-    assert logged(tmp_path / "run", "learning_rate") == pytest.approx([rate])
+    share = 0.1 if "base_model" in options else 1  # As the help says, for a base that is this close.
+    assert logged(tmp_path / "run", "learning_rate") == pytest.approx([share * rate])
     assert shown in describe(COMMANDS[command].model_fields["learning_rate"])
 
 
