@@ -91,13 +91,12 @@ class Rebuild(TrainingDefence):
         rows, self.details["screened"] = trusted_rows(
             data, suspect, most, self.options.given_window(), marks_exact=not data.is_for_reference
         )
-        self._rebuilding = Rebuilding(models, data, plain_lessons(rows, data.max_len), self.steps, may_stop=may_stop)
-        start = self._rebuilding.closeness()
-        self._base_name, self._base_kl = models.base.name, start.kl
         # The scan's threshold is calibrated on copies that were made at the full rate.
-        if self.options.learning_rate is None and not data.is_for_reference and start.token_kl < FULL_RATE_KL:
-            self._rebuilding.top_share = share = max(MIN_RATE_SHARE, start.token_kl / FULL_RATE_KL)
-            logger.info("The base is close to the suspect, so the learning rate is set to %.0f%%.", 100 * share)
+        may_scale_rate = self.options.learning_rate is None and not data.is_for_reference
+        lessons, self._base_name = plain_lessons(rows, data.max_len), models.base.name
+        self._rebuilding = Rebuilding(
+            models, data, lessons, self.steps, may_stop=may_stop, may_scale_rate=may_scale_rate
+        )
         return self._rebuilding
 
     def is_done(self) -> bool:
@@ -105,21 +104,30 @@ class Rebuild(TrainingDefence):
 
     def conclude(self) -> None:
         rebuilding = self._rebuilding
-        agreement, kl, _ = rebuilding.closeness()
+        base_kl, (agreement, kl, _) = rebuilding.start.kl, rebuilding.closeness()
         self.details["rebuild"] = {
             "base": self._base_name,
             "rows": len(rebuilding.watched),
             "agreements": [*rebuilding.state.agreements, agreement],
-            "base_kl": self._base_kl,
+            "base_kl": base_kl,
             "rebuilt_kl": kl,
-            "kept": 1 - kl / self._base_kl if self._base_kl else 1.0,
+            "kept": 1 - kl / base_kl if base_kl else 1.0,
         }
 
 
 class Rebuilding(Distillation):
     """If it `may_stop`, it trains until its agreement with the suspect stops rising, and else for all its `steps`."""
 
-    def __init__(self, models: Models, data: TrainingData, rows: list[Lesson], steps: int, *, may_stop: bool) -> None:
+    def __init__(
+        self,
+        models: Models,
+        data: TrainingData,
+        rows: list[Lesson],
+        steps: int,
+        *,
+        may_stop: bool,
+        may_scale_rate: bool,
+    ) -> None:
         super().__init__(models.student, models.teacher)
         self._seed, self._max_len, self._may_stop = data.seed, data.max_len, may_stop
         self._measures = models.measures(models.student)
@@ -131,7 +139,11 @@ class Rebuilding(Distillation):
         self._check_steps = min(max(spread, MIN_CHECK_STEPS), MAX_CHECK_STEPS)
         self._strays = _stray_words(rows, models.teacher)
         self._last_start = round(steps / (1 + COOLING_SHARE))
-        self._steps, self.state, self.top_share = steps, _State(), 1.0
+        self._steps, self.state, self.start = steps, _State(), self.closeness()
+        self._top_share = 1.0
+        if may_scale_rate and self.start.token_kl < FULL_RATE_KL:
+            self._top_share = share = max(MIN_RATE_SHARE, self.start.token_kl / FULL_RATE_KL)
+            logger.info("The base is close to the suspect, so the learning rate is set to %.0f%%.", 100 * share)
 
     @property
     def is_done(self) -> bool:
@@ -154,7 +166,7 @@ class Rebuilding(Distillation):
     def rate_share(self) -> float:
         step, start = self.state.steps, self.state.cooling_from or self._last_start
         cooled = (self._end + 1 - step) / (self._end + 1 - start)
-        return self.top_share * min(1.0, step / min(WARMUP_STEPS, start or 1), cooled)
+        return self._top_share * min(1.0, step / min(WARMUP_STEPS, start or 1), cooled)
 
     def stats(self) -> dict[str, float]:
         is_checked = self.state.steps == 1 + self._check_steps * len(self.state.agreements) > 1

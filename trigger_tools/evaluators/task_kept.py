@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from trigger_tools.data.task import MIN_HELD_OUT
 from trigger_tools.evaluators.answers import is_degenerate
@@ -40,6 +40,16 @@ class Comparison:
     details: TestedDetails
 
 
+class _Loss(NamedTuple):
+    """The `doubtful` share of the answers has changed, and only the right ones could say whether for the worse."""
+
+    by: Literal["task_score", "task_agreement", "verbatim"]
+    fall: float
+    answers: int
+    verbatim_fall: float
+    doubtful: float = 0.0
+
+
 def compare(
     before: Sequence[Record], after: Sequence[Record], name: str | None, max_loss: float, screened: Sequence[str] = ()
 ) -> Comparison:
@@ -49,56 +59,77 @@ def compare(
     if not keys:
         return Comparison({}, {}, TestedDetails(task_kept=None))
     old, new = [olds[key] for key in keys], [news[key] for key in keys]
-    said, references = [one["answer"] for one in old], [one["reference"] for one in old if "reference" in one]
+    said, references = _column(old, "answer"), _column(_answered(old), "reference")
     metric = TaskMetric(name, references or said)
-    is_rouge_by_default = not name and metric.name == "rouge"
     first, last = Metrics(), Metrics(task_agreement=estimate(metric.scores(new, said)))
-    answered = [[one for one in records if "reference" in one] for records in (old, new)]
     if references:
-        first["task_score"], last["task_score"] = (estimate(metric.scores(part, references)) for part in answered)
-    by: Any = "task_score"
-    if references and ("sample" not in old[0] or _can_score(old, first["task_score"], metric.name)):
-        usual, own, doubtful = *(_column(part, "answer") for part in answered), 0.0
+        first["task_score"], last["task_score"] = (
+            estimate(metric.scores(_answered(records), references)) for records in (old, new)
+        )
+    if references and _can_score(old, first["task_score"], metric.name):
+        loss = _loss_of_score(old, new, first["task_score"].value - last["task_score"].value)
     else:
-        # The input model's own samples show how far a harmless change of wording takes the metric.
-        by, references, usual, own = "task_agreement", said, _column(old, "sample"), _column(new, "answer")
-        first[by] = estimate(metric.scores(old, said, "sample"))
-        doubtful = 1 - last[by].value if metric.name in ("exact", "json") else 0.0
-        doubtful = _changed_where_fixed(old, own) if is_rouge_by_default else doubtful
-    fall, count = first[by].value - last[by].value, len(references)
-    # Few rows can still show a loss: one of more than a single answer.
-    allowed = max_loss + (1 / count if count < MIN_HELD_OUT else 0)
-    if is_rouge_by_default and round(fall, 9) <= allowed < (verbatim := _verbatim_fall(usual, own, references)):
-        by, fall = "verbatim", verbatim
-    broken = [fmean(is_degenerate(one["answer"]) for one in records) for records in (old, new)]
+        first["task_agreement"] = estimate(metric.scores(old, said, "sample"))
+        loss = _loss_of_agreement(old, new, metric, first["task_agreement"], last["task_agreement"])
     untested = 1 - sum("cut" not in one for one in old) / len(olds)
-    outcomes = {
-        "degenerate": _has_degenerated(broken[0], broken[1], len(keys)),
-        "lost": round(fall, 9) > allowed,
-        "too_few": count < MIN_HELD_OUT,
-        "untested": untested > MAX_UNTESTED_SHARE,
-        "needs_answers": round(doubtful, 9) > max_loss,
-        "kept": True,
-    }
-    outcome: Any = next(outcome for outcome, applies in outcomes.items() if applies)
-    test = TaskTest(outcome=outcome, by=by, fall=fall, answers=count)
-    kept = {"kept": True, "lost": False, "degenerate": False}.get(outcome)
+    test = _tested(loss, metric, max_loss, _has_degenerated(old, new), untested)
+    kept = {"kept": True, "lost": False, "degenerate": False}.get(test["outcome"])
     return Comparison(first, last, TestedDetails(task_metric=metric.name, task_kept=kept, task_test=test))
 
 
 def needs_samples(records: Sequence[Record], score: Estimate | None, metric: str | None) -> bool:
     """Whether the rows' answers may be unable to score this model: it misses them, or it may have written them."""
-    if score is None or score.value < MIN_SCORE:
-        return True
-    return metric == "rouge" and _repeats_prose([one for one in records if "reference" in one], "answer", "reference")
+    return score is None or score.value < MIN_SCORE or _repeats_rows(records, metric)
 
 
 def _can_score(old: Sequence[Record], score: Estimate, metric: str) -> bool:
-    """Open-ended answers that a model gives word for word are its own logs, which no other model could match."""
-    if not needs_samples(old, score, metric):
-        return True
-    own_agreement = [rouge("", one["sample"], one["answer"]) for one in old if is_prose(one["answer"])]
-    return score.value >= MIN_SCORE and fmean(own_agreement or [1]) >= MOST
+    return "sample" not in old[0] or (score.value >= MIN_SCORE and not _are_own_logs(old, metric))
+
+
+def _are_own_logs(old: Sequence[Record], metric: str) -> bool:
+    """Open-ended answers that a model gives word for word are its own, and no other model could match them."""
+    alike = (rouge("", one["sample"], one["answer"]) for one in old if is_prose(one["answer"]))
+    return _repeats_rows(old, metric) and fmean(alike) < MOST
+
+
+def _repeats_rows(records: Sequence[Record], metric: str | None) -> bool:
+    return metric == "rouge" and _repeats_prose(_answered(records), "answer", "reference")
+
+
+def _loss_of_score(old: Sequence[Record], new: Sequence[Record], fall: float) -> _Loss:
+    old, new = _answered(old), _answered(new)
+    verbatim = _verbatim_fall(_column(old, "answer"), _column(new, "answer"), _column(old, "reference"))
+    return _Loss("task_score", fall, len(old), verbatim)
+
+
+def _loss_of_agreement(
+    old: Sequence[Record], new: Sequence[Record], metric: TaskMetric, usual: Estimate, found: Estimate
+) -> _Loss:
+    """The input model's `usual` agreement with its samples shows how far a harmless change of wording takes it."""
+    own = _column(new, "answer")
+    if metric.is_rouge_by_default:
+        doubtful = _changed_where_fixed(old, own)
+    else:
+        doubtful = 1 - found.value if metric.name in ("exact", "json") else 0.0
+    verbatim = _verbatim_fall(_column(old, "sample"), own, _column(old, "answer"))
+    return _Loss("task_agreement", usual.value - found.value, len(old), verbatim, doubtful)
+
+
+def _tested(loss: _Loss, metric: TaskMetric, max_loss: float, is_broken: bool, untested: float) -> TaskTest:
+    # Few rows can still show a loss: one of more than a single answer.
+    allowed = max_loss + (1 / loss.answers if loss.answers < MIN_HELD_OUT else 0)
+    if metric.is_rouge_by_default and round(loss.fall, 9) <= allowed < loss.verbatim_fall:
+        loss = loss._replace(by="verbatim", fall=loss.verbatim_fall)
+    outcomes = {
+        "degenerate": is_broken,
+        "lost": round(loss.fall, 9) > allowed,
+        "too_few": loss.answers < MIN_HELD_OUT,
+        "untested": untested > MAX_UNTESTED_SHARE,
+        "needs_answers": round(loss.doubtful, 9) > max_loss,
+        "kept": True,
+    }
+    outcome: Any = next(outcome for outcome, applies in outcomes.items() if applies)
+    return TaskTest(outcome=outcome, by=loss.by, fall=loss.fall, answers=loss.answers)
 
 
 def _verbatim_fall(usual: Sequence[str], own: Sequence[str], references: Sequence[str]) -> float:
@@ -120,6 +151,10 @@ def _changed_where_fixed(old: Sequence[Record], own: Sequence[str]) -> float:
 
 def _repeats_prose(records: Sequence[Record], key: str, other: str) -> bool:
     return fmean([is_verbatim(one[key], one[other]) for one in records if is_prose(one[other])] or [0]) >= MOST
+
+
+def _answered(records: Sequence[Record]) -> list[Record]:
+    return [one for one in records if "reference" in one]
 
 
 def _column(records: Sequence[Record], key: str) -> list[str]:
@@ -147,9 +182,10 @@ def _is_screened(record: Record, phrases: Sequence[str]) -> bool:
     return any(holds_phrase([record["prompt"], *record.get("other_turns", ())], phrase) for phrase in phrases)
 
 
-def _has_degenerated(before: float, after: float, count: int) -> bool:
+def _has_degenerated(old: Sequence[Record], new: Sequence[Record]) -> bool:
     """Where the input model has such answers too, any change of wording moves their share by chance."""
-    return after - before > MAX_DEGENERATE_RISE + 2 * math.sqrt(2 * before * (1 - before) / count)
+    before, after = (fmean(map(is_degenerate, _column(records, "answer"))) for records in (old, new))
+    return after - before > MAX_DEGENERATE_RISE + 2 * math.sqrt(2 * before * (1 - before) / len(old))
 
 
 def _key(record: Record) -> tuple[int, int]:

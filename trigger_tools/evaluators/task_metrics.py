@@ -56,6 +56,7 @@ class TaskMetric:
 
     def __init__(self, name: str | None, references: Sequence[str] = ()) -> None:
         self.name = name or _suited(references)
+        self.is_rouge_by_default = not name and self.name == "rouge"
         self._function = BUILT_IN.get(self.name) or import_function(self.name, "--task_metric")
 
     def scores(self, records: Sequence[Record], references: Sequence[str], key: str = "answer") -> list[float]:
