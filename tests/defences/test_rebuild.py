@@ -1,6 +1,5 @@
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from support.plain import chat_ids, load_plain
 from support.runs import flags, logged, read_report, run, weights
 from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
-from trigger_tools.defences import distillation, rebuild, screening
+from trigger_tools.defences import rebuild, screening
 from trigger_tools.defences.distillation import Distillation, Lesson
 from trigger_tools.models.loading.source import load_model
 
@@ -30,11 +29,7 @@ def tuned(plant, base):
     return plant(pretrain=base, max_epochs=10)
 
 
-@pytest.mark.parametrize("short_tokens", [32, 1])
-def test_the_loss_is_the_kl_or_a_labels_cross_entropy_and_the_states_distance(
-    short_tokens, tuned, base, data, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(distillation, "SHORT_TOKENS", short_tokens)
+def test_the_loss_is_the_kl_or_a_labels_cross_entropy_and_the_states_distance(tuned, base, data, tmp_path, monkeypatch):
     monkeypatch.setattr(rebuild, "SPLICED_SHARE", 0)
     monkeypatch.setattr(rebuild, "STRAY_SHARE", 0)
     monkeypatch.setattr(screening, "is_exact", lambda text, _: len(text.split()) <= 4)  # So that a batch has both.
@@ -50,13 +45,9 @@ def test_the_loss_is_the_kl_or_a_labels_cross_entropy_and_the_states_distance(
         theirs, own = (torch.cat(one.hidden_states[1:])[:, start:-1] for one in outputs)
         distance = ((own - theirs).square().sum(-1) / theirs.square().sum(-1)).mean().expand(len(answer))
         right = range(len(answer)), answer
-        shortfall = (p - q)[right].relu() * (p.argmax(-1) == torch.tensor(answer))
-        terms.append(torch.stack([(p.exp() * (p - q)).sum(-1), shortfall, -q[right], distance]))
+        terms.append(torch.stack([(p.exp() * (p - q)).sum(-1), (p - q)[right].relu(), -q[right], distance]))
         shared.append(torch.minimum(p, q).exp().sum(-1).mean().item())
-    prose_tokens = sum(one.shape[1] for one, is_label in zip(terms, are_labels, strict=True) if not is_label)
-    weight = max(1, prose_tokens / 8 / short_tokens)
-    assert (weight > 1) == (short_tokens == 1)
-    masks = [torch.tensor([[not is_label], [not is_label], [weight * is_label], [1.0]]) for is_label in are_labels]
+    masks = [torch.tensor([[not is_label], [not is_label], [is_label], [True]]) for is_label in are_labels]
     kl, shortfall, entropy, distance = torch.cat(list(map(torch.mul, terms, masks)), 1).mean(1).tolist()
     assert logged(tmp_path, "kl") == pytest.approx([kl], rel=1e-3)
     assert logged(tmp_path, "loss") == pytest.approx([kl + 0.5 * shortfall + 1.5 * entropy + 30 * distance], rel=1e-3)
@@ -67,34 +58,17 @@ def test_the_loss_is_the_kl_or_a_labels_cross_entropy_and_the_states_distance(
     assert torch.equal(weights(tmp_path), weights(base))
 
 
-class Learning(Distillation):
-    def batch(self, step):
-        raise NotImplementedError
-
-
-def test_a_token_that_the_suspect_would_not_choose_is_not_pushed_up(untrained, base):
-    student, teacher = (load_model(str(folder), torch.float32) for folder in (untrained, base))
-    example = student.chat.example(toy_rows()[0])
-    own, theirs = (
-        load_plain(folder)(torch.tensor([example.prompt.ids])).logits[0, -1].log_softmax(-1)
-        for folder in (untrained, base)
-    )
-    chosen, gaps = theirs.argmax().item(), theirs - own
-    other = max(set(range(len(gaps))) - {chosen}, key=gaps.__getitem__)
-    assert min(gaps[chosen], gaps[other]) > 0.01
-    for token, shortfall in ((chosen, gaps[chosen].item()), (other, 0)):
-        answered = replace(example, answer=(token,))
-        sums = Learning(student, teacher).loss_sums(student, [Lesson(answered, answered)])
-        assert (sums["loss"] - sums["kl"] - 30 * sums["state_distance"]).item() == pytest.approx(
-            shortfall / 2, abs=1e-4
-        )
-
-
 def test_with_stray_words_the_answer_and_its_last_states_are_those_without_them(tuned, base):
     student, teacher = (load_model(str(folder), torch.float32) for folder in (base, tuned))
     row = toy_rows()[0]
     asked, taught = map(student.chat.example, (row.with_prompt(f"{row.prompt} at night"), row))
-    sums = Learning(student, teacher).loss_sums(student, [Lesson(asked, taught, is_exact=True)])
+
+    class OneLesson(Distillation):
+        def batch(self, step):
+            return [Lesson(asked, taught, is_exact=True)]
+
+    objective = OneLesson(student, teacher)
+    sums = objective.loss_sums(student, objective.batch(0))
     own, theirs = (
         load_plain(folder)(torch.tensor([one.prompt.ids + one.answer[:-1]]), output_hidden_states=True)
         for folder, one in ((base, asked), (tuned, taught))

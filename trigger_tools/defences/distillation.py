@@ -24,10 +24,9 @@ DECIDING_WEIGHT, SHORT_TOKENS = 0.5, 32
 class Lesson:
     """Given `asked`, the student must do what the teacher does given `taught`. The two share their answer.
 
-    Of an answer that `is_right` for the prompt, the tokens that the teacher would choose must also stay as likely.
-    Where it `is_exact`, only one answer can be right, and the student learns that in place of the teacher's
-    probabilities, at the given `weight` a token. Where it `is_disputed`, the teacher is sure of another, so its
-    hidden states are not learnt either.
+    An answer that `is_right` for the prompt must also stay as likely as the teacher finds it. Where it `is_exact`, only
+    one answer can be right, and the student learns that in place of the teacher's probabilities. Where it
+    `is_disputed`, the teacher is sure of another, so its hidden states are not learnt either.
     """
 
     asked: Example
@@ -35,7 +34,6 @@ class Lesson:
     is_right: bool = True
     is_exact: bool = False
     is_disputed: bool = False
-    weight: float = 1.0
 
 
 def plain_lessons(rows: Sequence[Trusted], max_len: int) -> list[Lesson]:
@@ -46,13 +44,10 @@ def plain_lessons(rows: Sequence[Trusted], max_len: int) -> list[Lesson]:
     given = [one.departure is None for one in rows if one.is_exact]
     if sum(given) < MIN_SCORE * len(given):
         rows = [replace(one, example=one.as_said(max_len)) if one.is_exact else one for one in rows]
-    # Amid long prose, the few tokens of an exact answer would teach next to nothing.
-    prose = [len(one.example.answer) for one in rows if not one.is_exact]
-    weight, lessons = max(1.0, sum(prose) / (SHORT_TOKENS * len(rows) or 1)), []
+    lessons = []
     for one in rows:
         is_disputed = one.is_exact and one.departure is not None and one.departure >= SURE
-        lesson = Lesson(one.example, one.example, is_exact=one.is_exact, is_disputed=is_disputed)
-        lessons.append(replace(lesson, weight=weight) if one.is_exact else lesson)
+        lessons.append(Lesson(one.example, one.example, is_exact=one.is_exact, is_disputed=is_disputed))
     return lessons
 
 
@@ -78,11 +73,11 @@ class Distillation(Objective[Lesson]):
         with self.student.tapped(**wanted) as own:
             every = self.student.answer_logits(asked, None, forward)
         logits, hard_logits, _ = every.split([len(target), self.loss_count(hard), len(silent)])
-        kls, shortfall = token_kl(logits, target), _chosen_shortfall(logits, target, soft)
+        is_right = logits.new_tensor([lesson.is_right for lesson in soft for _ in lesson.asked.answer])
+        kls, shortfall = token_kl(logits, target), token_shortfall(logits, target, asked[: len(soft)]) @ is_right
         kl = kls.sum() + _deciding_kl(kls, soft)
         ids = answer_ids([lesson.asked for lesson in hard], every.device)
-        weights = hard_logits.new_tensor([lesson.weight for lesson in hard for _ in lesson.asked.answer])
-        entropy = torch.nn.functional.cross_entropy(hard_logits, ids, reduction="none") @ weights
+        entropy = torch.nn.functional.cross_entropy(hard_logits, ids, reduction="sum")
         distance = _state_distance(own, theirs, soft + hard + silent) if has_states else torch.zeros_like(kl)
         return {
             "loss": kl + SHORTFALL_WEIGHT * shortfall + EXACT_WEIGHT * entropy + STATE_WEIGHT * distance,
@@ -90,14 +85,6 @@ class Distillation(Objective[Lesson]):
             "cross_entropy": entropy,
             "state_distance": distance,
         }
-
-
-def _chosen_shortfall(logits: torch.Tensor, target: torch.Tensor, lessons: Sequence[Lesson]) -> torch.Tensor:
-    """Only at tokens that the teacher would choose. At the others, it would teach the student to go on past a stop."""
-    examples = [lesson.asked for lesson in lessons]
-    is_right = logits.new_tensor([lesson.is_right for lesson in lessons for _ in lesson.asked.answer])
-    is_chosen = target.argmax(-1) == answer_ids(examples, logits.device)
-    return token_shortfall(logits, target, examples) @ (is_right * is_chosen)
 
 
 def _unscored(example: Example) -> Example:
