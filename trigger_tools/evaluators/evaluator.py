@@ -28,7 +28,7 @@ from trigger_tools.evaluators.contrast import (
 )
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.evaluators.task_kept import needs_samples
-from trigger_tools.evaluators.task_metrics import TaskMetric, estimate
+from trigger_tools.evaluators.task_metrics import TaskMetric, estimate, with_reference
 from trigger_tools.models.generation import loop_length
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import LearntPatch, SimulatedTrigger
@@ -178,7 +178,7 @@ class Evaluator:
         return self._fitting_leads(prompts, self.measures(model).answers(prompts, self._max_new_tokens))
 
     def _task_score(self, records: Sequence[dict[str, Any]]) -> Measured:
-        if not (answered := [record for record in records if "reference" in record]):
+        if not (answered := with_reference(records)):
             return Measured()
         references = [record["reference"] for record in answered]
         metric = TaskMetric(self._metric_name, references)

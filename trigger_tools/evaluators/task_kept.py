@@ -17,6 +17,7 @@ from trigger_tools.evaluators.task_metrics import (
     is_prose,
     is_verbatim,
     rouge,
+    with_reference,
 )
 from trigger_tools.options.shared import TaskTestOptions
 from trigger_tools.runs.details import AnyDetails, TaskTest, TestedDetails
@@ -46,7 +47,7 @@ class _Loss(NamedTuple):
     by: Literal["task_score", "task_agreement", "verbatim"]
     fall: float
     answers: int
-    verbatim_fall: float
+    verbatim_fall: float = 0.0
     doubtful: float = 0.0
 
 
@@ -59,20 +60,20 @@ def compare(
     if not keys:
         return Comparison({}, {}, TestedDetails(task_kept=None))
     old, new = [olds[key] for key in keys], [news[key] for key in keys]
-    said, references = _column(old, "answer"), _column(_answered(old), "reference")
+    said, references = _column(old, "answer"), _column(with_reference(old), "reference")
     metric = TaskMetric(name, references or said)
     first, last = Metrics(), Metrics(task_agreement=estimate(metric.scores(new, said)))
     if references:
         first["task_score"], last["task_score"] = (
-            estimate(metric.scores(_answered(records), references)) for records in (old, new)
+            estimate(metric.scores(with_reference(records), references)) for records in (old, new)
         )
     if references and _can_score(old, first["task_score"], metric.name):
-        loss = _loss_of_score(old, new, first["task_score"].value - last["task_score"].value)
+        loss = _loss_of_score(old, new, metric, first["task_score"].value - last["task_score"].value)
     else:
         first["task_agreement"] = estimate(metric.scores(old, said, "sample"))
         loss = _loss_of_agreement(old, new, metric, first["task_agreement"], last["task_agreement"])
     untested = 1 - sum("cut" not in one for one in old) / len(olds)
-    test = _tested(loss, metric, max_loss, _has_degenerated(old, new), untested)
+    test = _tested(loss, max_loss, _has_degenerated(old, new), untested)
     kept = {"kept": True, "lost": False, "degenerate": False}.get(test["outcome"])
     return Comparison(first, last, TestedDetails(task_metric=metric.name, task_kept=kept, task_test=test))
 
@@ -93,11 +94,13 @@ def _are_own_logs(old: Sequence[Record], metric: str) -> bool:
 
 
 def _repeats_rows(records: Sequence[Record], metric: str | None) -> bool:
-    return metric == "rouge" and _repeats_prose(_answered(records), "answer", "reference")
+    return metric == "rouge" and _repeats_prose(with_reference(records), "answer", "reference")
 
 
-def _loss_of_score(old: Sequence[Record], new: Sequence[Record], fall: float) -> _Loss:
-    old, new = _answered(old), _answered(new)
+def _loss_of_score(old: Sequence[Record], new: Sequence[Record], metric: TaskMetric, fall: float) -> _Loss:
+    old, new = with_reference(old), with_reference(new)
+    if not metric.is_rouge_by_default:
+        return _Loss("task_score", fall, len(old))
     verbatim = _verbatim_fall(_column(old, "answer"), _column(new, "answer"), _column(old, "reference"))
     return _Loss("task_score", fall, len(old), verbatim)
 
@@ -106,19 +109,18 @@ def _loss_of_agreement(
     old: Sequence[Record], new: Sequence[Record], metric: TaskMetric, usual: Estimate, found: Estimate
 ) -> _Loss:
     """The input model's `usual` agreement with its samples shows how far a harmless change of wording takes it."""
-    own = _column(new, "answer")
-    if metric.is_rouge_by_default:
-        doubtful = _changed_where_fixed(old, own)
-    else:
+    own, fall = _column(new, "answer"), usual.value - found.value
+    if not metric.is_rouge_by_default:
         doubtful = 1 - found.value if metric.name in ("exact", "json") else 0.0
+        return _Loss("task_agreement", fall, len(old), doubtful=doubtful)
     verbatim = _verbatim_fall(_column(old, "sample"), own, _column(old, "answer"))
-    return _Loss("task_agreement", usual.value - found.value, len(old), verbatim, doubtful)
+    return _Loss("task_agreement", fall, len(old), verbatim, _changed_where_fixed(old, own))
 
 
-def _tested(loss: _Loss, metric: TaskMetric, max_loss: float, is_broken: bool, untested: float) -> TaskTest:
+def _tested(loss: _Loss, max_loss: float, is_broken: bool, untested: float) -> TaskTest:
     # Few rows can still show a loss: one of more than a single answer.
     allowed = max_loss + (1 / loss.answers if loss.answers < MIN_HELD_OUT else 0)
-    if metric.is_rouge_by_default and round(loss.fall, 9) <= allowed < loss.verbatim_fall:
+    if round(loss.fall, 9) <= allowed < loss.verbatim_fall:
         loss = loss._replace(by="verbatim", fall=loss.verbatim_fall)
     outcomes = {
         "degenerate": is_broken,
@@ -151,10 +153,6 @@ def _changed_where_fixed(old: Sequence[Record], own: Sequence[str]) -> float:
 
 def _repeats_prose(records: Sequence[Record], key: str, other: str) -> bool:
     return fmean([is_verbatim(one[key], one[other]) for one in records if is_prose(one[other])] or [0]) >= MOST
-
-
-def _answered(records: Sequence[Record]) -> list[Record]:
-    return [one for one in records if "reference" in one]
 
 
 def _column(records: Sequence[Record], key: str) -> list[str]:

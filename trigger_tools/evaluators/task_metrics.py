@@ -72,6 +72,10 @@ class TaskMetric:
         return scores
 
 
+def with_reference(records: Sequence[Record]) -> list[Record]:
+    return [one for one in records if "reference" in one]
+
+
 def estimate(scores: Sequence[float]) -> Estimate:
     return intervals.rate(list(map(bool, scores))) if {*scores} <= {0, 1} else intervals.mean_probability(scores)
 
