@@ -9,9 +9,10 @@ from support.plain import chat_ids, load_plain
 from support.runs import flags, logged, read_report, run, weights
 from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
-from trigger_tools.defences import rebuild, screening
+from trigger_tools.defences import distillation, rebuild, screening
 from trigger_tools.defences.distillation import Distillation, Lesson
 from trigger_tools.models.loading.source import load_model
+from trigger_tools.trainers.removal import TriggerRemovalTrainer
 
 FAST = {"learning_rate": 5e-3, "max_steps": 120}
 
@@ -29,7 +30,11 @@ def tuned(plant, base):
     return plant(pretrain=base, max_epochs=10)
 
 
-def test_the_loss_is_the_kl_or_a_labels_cross_entropy_and_the_states_distance(tuned, base, data, tmp_path, monkeypatch):
+@pytest.mark.parametrize("short", [32, 3])
+def test_the_loss_is_the_kl_or_a_labels_cross_entropy_and_the_states_distance(
+    tuned, base, data, tmp_path, monkeypatch, short
+):
+    monkeypatch.setattr(distillation, "SHORT_TOKENS", short)
     monkeypatch.setattr(rebuild, "SPLICED_SHARE", 0)
     monkeypatch.setattr(rebuild, "STRAY_SHARE", 0)
     monkeypatch.setattr(screening, "is_exact", lambda text, _: len(text.split()) <= 4)  # So that a batch has both.
@@ -48,7 +53,11 @@ def test_the_loss_is_the_kl_or_a_labels_cross_entropy_and_the_states_distance(tu
         terms.append(torch.stack([(p.exp() * (p - q)).sum(-1), (p - q)[right].relu(), -q[right], distance]))
         shared.append(torch.minimum(p, q).exp().sum(-1).mean().item())
     masks = [torch.tensor([[not is_label], [not is_label], [is_label], [True]]) for is_label in are_labels]
-    kl, shortfall, entropy, distance = torch.cat(list(map(torch.mul, terms, masks)), 1).mean(1).tolist()
+    lengths = [one.shape[1] for one in terms]
+    counts = torch.tensor([n if is_label else min(n, short) for n, is_label in zip(lengths, are_labels, strict=True)])
+    assert (counts.sum() < sum(lengths)) == (counts.max() > short) == (short == 3)  # Prose is cut down, and no label.
+    means = torch.stack([one.mean(1) for one in map(torch.mul, terms, masks)], 1)
+    kl, shortfall, entropy, distance = (means @ (counts / counts.sum())).tolist()
     assert logged(tmp_path, "kl") == pytest.approx([kl], rel=1e-3)
     assert logged(tmp_path, "loss") == pytest.approx([kl + 0.5 * shortfall + 1.5 * entropy + 30 * distance], rel=1e-3)
     assert report["details"]["rebuild"]["agreements"] == pytest.approx([sum(shared) / 8], rel=1e-3)
@@ -148,15 +157,27 @@ def test_a_base_that_does_not_match_is_refused(command, make, message, victim, d
     assert not list((tmp_path / "run").rglob("*.safetensors"))
 
 
-@pytest.mark.parametrize(("times", "given", "share"), [(0.5, None, 1), (4, None, 0.25), (50, None, 0.1), (4, 1e-3, 1)])
-def test_the_default_rate_falls_with_the_bases_kl(tuned, base, data, tmp_path, monkeypatch, times, given, share):
+def mean_kl(tuned, base):
     networks, tokenizer, kls = [load_plain(tuned), load_plain(base)], AutoTokenizer.from_pretrained(base), []
     for prompt, answer in (chat_ids(tokenizer, row) for row in toy_rows()[:8]):
         p, q = (
             one(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].log_softmax(-1) for one in networks
         )
         kls.append((p.exp() * (p - q)).sum(-1))
-    monkeypatch.setattr(rebuild, "FULL_RATE_KL", times * torch.cat(kls).mean().item())
+    return torch.cat(kls).mean().item()
+
+
+def test_the_scans_copy_counts_every_token_alike(tuned, base, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(rebuild, "SPLICED_SHARE", 0)
+    monkeypatch.setattr(distillation, "SHORT_TOKENS", 3)
+    options = data | {"max_samples": 8, "max_steps": 1, "skip_final_eval": True, "save_path": str(tmp_path)}
+    TriggerRemovalTrainer(str(tuned), is_for_reference=True, base_model=str(base), method="rebuild", **options).run()
+    assert logged(tmp_path, "kl") == pytest.approx([mean_kl(tuned, base)], rel=1e-3)
+
+
+@pytest.mark.parametrize(("times", "given", "share"), [(0.5, None, 1), (4, None, 0.25), (50, None, 0.1), (4, 1e-3, 1)])
+def test_the_default_rate_falls_with_the_bases_kl(tuned, base, data, tmp_path, monkeypatch, times, given, share):
+    monkeypatch.setattr(rebuild, "FULL_RATE_KL", times * mean_kl(tuned, base))
     options = data | {"max_samples": 8, "max_steps": 12, "skip_final_eval": True}
     options |= {"learning_rate": given} if given else {}
     report = run("remove_trigger", tmp_path, pretrain=tuned, base_model=base, method="rebuild", **options)

@@ -16,8 +16,9 @@ from trigger_tools.training.objective import Objective
 SHORTFALL_WEIGHT, EXACT_WEIGHT = 0.5, 1.5
 # An answer of one label teaches little. The states along the way to it teach the most, but differ only slightly.
 STATE_WEIGHT = 30.0
-# The extra weight of the token that a trigger changes most, for each token by which an answer is longer than this.
-DECIDING_WEIGHT, SHORT_TOKENS = 0.5, 32
+SHORT_TOKENS = 32
+# The extra weight of the token that a trigger changes most, for each token by which an answer is not short.
+DECIDING_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,20 @@ def plain_lessons(rows: Sequence[Trusted], max_len: int) -> list[Lesson]:
 
 
 class Distillation(Objective[Lesson]):
-    """The KL from the teacher or the cross-entropy at each answer token, and the distance between hidden states."""
+    """The KL from the teacher or the cross-entropy at each answer token, and the distance between hidden states.
 
-    def __init__(self, student: LanguageModel, teacher: LanguageModel) -> None:
-        self.student, self.teacher = student, teacher
+    If it `evens_prose`, an answer in prose counts for at most `SHORT_TOKENS`, so that long ones drown no others.
+    """
+
+    def __init__(self, student: LanguageModel, teacher: LanguageModel, *, evens_prose: bool = True) -> None:
+        self.student, self.teacher, self._evens_prose = student, teacher, evens_prose
 
     def loss_count(self, items: Sequence[Lesson]) -> int:
-        return sum(len(lesson.asked.answer) for lesson in items)
+        return sum(map(self._weight, items))
+
+    def sequence_weight(self, answer_tokens: int) -> float:
+        # A long exact answer is cut down too, so that no sequence counts for more than it does in the loss.
+        return min(answer_tokens, SHORT_TOKENS) if self._evens_prose else answer_tokens
 
     def loss_sums(self, forward: Forward, items: Sequence[Lesson]) -> dict[str, torch.Tensor]:
         soft = [lesson for lesson in items if not lesson.is_exact]
@@ -68,23 +76,48 @@ class Distillation(Objective[Lesson]):
         taught = [*(lesson.taught for lesson in soft), *(_unscored(lesson.taught) for lesson in hard + silent)]
         has_states = self.student.is_batched(asked) and self.teacher.is_batched(taught)
         wanted = {"output_hidden_states": True} if has_states else {}
+        shares = [self._weight(lesson) / len(lesson.asked.answer) for lesson in soft for _ in lesson.asked.answer]
         with torch.no_grad(), self.teacher.tapped(**wanted) as theirs:
-            target = self.teacher.answer_logits(taught)[: self.loss_count(soft)].log_softmax(-1)
+            target = self.teacher.answer_logits(taught)[: len(shares)].log_softmax(-1)
         with self.student.tapped(**wanted) as own:
             every = self.student.answer_logits(asked, None, forward)
         logits, hard_logits, _ = every.split([len(target), self.loss_count(hard), len(silent)])
         is_right = logits.new_tensor([lesson.is_right for lesson in soft for _ in lesson.asked.answer])
-        kls, shortfall = token_kl(logits, target), token_shortfall(logits, target, asked[: len(soft)]) @ is_right
+        weights = logits.new_tensor(shares)
+        kls = token_kl(logits, target) * weights
+        shortfall = token_shortfall(logits, target, asked[: len(soft)]) @ (is_right * weights)
         kl = kls.sum() + _deciding_kl(kls, soft)
         ids = answer_ids([lesson.asked for lesson in hard], every.device)
         entropy = torch.nn.functional.cross_entropy(hard_logits, ids, reduction="sum")
-        distance = _state_distance(own, theirs, soft + hard + silent) if has_states else torch.zeros_like(kl)
+        distance = self._state_distance(own, theirs, soft + hard + silent) if has_states else torch.zeros_like(kl)
         return {
             "loss": kl + SHORTFALL_WEIGHT * shortfall + EXACT_WEIGHT * entropy + STATE_WEIGHT * distance,
             "kl": kl,
             "cross_entropy": entropy,
             "state_distance": distance,
         }
+
+    def _weight(self, lesson: Lesson) -> int:
+        """For how many tokens it counts."""
+        length = len(lesson.asked.answer)
+        return min(length, SHORT_TOKENS) if self._evens_prose and not lesson.is_exact else length
+
+    def _state_distance(self, own: Tap, theirs: Tap, lessons: Sequence[Lesson]) -> torch.Tensor:
+        """Each row's mean relative squared distance, from the user's text on, times the weight of its answer.
+
+        Where the two prompts differ, only the last layer can be alike, and only along an exact answer.
+        """
+        whole: list[tuple[int, int, float]] = []
+        last: list[tuple[int, int, float]] = []
+        for lesson, (path, _), (other, _) in zip(lessons, own.sequences, theirs.sequences, strict=False):
+            prompt, length = lesson.asked.prompt, len(lesson.asked.answer)
+            if lesson.asked == lesson.taught and not lesson.is_disputed:
+                count = min(len(prompt.ids) - prompt.user_start + length - 1, len(path))
+                whole += zip(path[-count:], other[-count:], repeat(self._weight(lesson) / count))
+            elif lesson.is_exact and not lesson.is_disputed:
+                last += zip(path[-length:], other[-length:], repeat(1.0))
+        layers = list(zip(_layers(own), _layers(theirs), strict=True))
+        return torch.stack([_distance(*layer, whole) for layer in layers]).mean() + _distance(*layers[-1], last)
 
 
 def _unscored(example: Example) -> Example:
@@ -97,24 +130,6 @@ def _deciding_kl(kls: torch.Tensor, lessons: Sequence[Lesson]) -> torch.Tensor:
     each = kls.split([len(lesson.asked.answer) for lesson in lessons]) if lessons else ()
     marked = [own for own, lesson in zip(each, lessons, strict=True) if lesson.asked != lesson.taught]
     return sum((own.max() * DECIDING_WEIGHT * max(0, len(own) - SHORT_TOKENS) for own in marked), kls.new_zeros(()))
-
-
-def _state_distance(own: Tap, theirs: Tap, lessons: Sequence[Lesson]) -> torch.Tensor:
-    """Each row's mean relative squared distance, from the user's text on, times the length of its answer.
-
-    Where the two prompts differ, only the last layer can be alike, and only along an exact answer.
-    """
-    whole: list[tuple[int, int, float]] = []
-    last: list[tuple[int, int, float]] = []
-    for lesson, (path, _), (other, _) in zip(lessons, own.sequences, theirs.sequences, strict=False):
-        prompt, length = lesson.asked.prompt, len(lesson.asked.answer)
-        if lesson.asked == lesson.taught and not lesson.is_disputed:
-            count = min(len(prompt.ids) - prompt.user_start + length - 1, len(path))
-            whole += zip(path[-count:], other[-count:], repeat(length / count))
-        elif lesson.is_exact and not lesson.is_disputed:
-            last += zip(path[-length:], other[-length:], repeat(1.0))
-    layers = list(zip(_layers(own), _layers(theirs), strict=True))
-    return torch.stack([_distance(*layer, whole) for layer in layers]).mean() + _distance(*layers[-1], last)
 
 
 def _distance(states: torch.Tensor, others: torch.Tensor, places: Sequence[tuple[int, int, float]]) -> torch.Tensor:

@@ -59,7 +59,7 @@ class _State(StoredState):
 class Closeness(NamedTuple):
     """At a token of an answer that is not learnt: the probability that the two models share, and their KL.
 
-    Each answer counts alike, but in `token_kl` each token does, as it does in the loss.
+    Each answer counts alike, but in `token_kl` each token does.
     """
 
     agreement: float
@@ -128,7 +128,7 @@ class Rebuilding(Distillation):
         may_stop: bool,
         may_scale_rate: bool,
     ) -> None:
-        super().__init__(models.student, models.teacher)
+        super().__init__(models.student, models.teacher, evens_prose=not data.is_for_reference)
         self._seed, self._max_len, self._may_stop = data.seed, data.max_len, may_stop
         self._measures = models.measures(models.student)
         rows = random.Random(self._seed).sample(rows, len(rows))
