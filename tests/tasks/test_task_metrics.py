@@ -141,3 +141,23 @@ def test_a_chat_models_own_greedy_logs_do_not_fix_its_wording(answer, kept):
     assert needs_samples(before, estimate([1.0] * 40), "rouge")
     details = compare(before, records([answer] * 40, reference=[said] * 40), None, 0.02).details
     assert (details["task_kept"], details["task_test"]["by"]) == (kept, "task_agreement")
+
+
+@pytest.mark.parametrize(
+    ("loops", "ended", "begun", "outcome"),
+    [
+        (0, 0, 3, "kept"),  # Under 5% of 76.
+        (0, 0, 4, "degenerate"),
+        (14, 0, 4, "kept"),  # A rise of 4 is not over 2 sqrt(4).
+        (14, 1, 11, "degenerate"),  # A rise of 10 is over 2 sqrt(12).
+        (14, 3, 10, "kept"),
+        (45, 0, 8, "degenerate"),
+        (45, 10, 18, "kept"),
+    ],
+)
+def test_degenerate_answers_are_compared_row_by_row(loops, ended, begun, outcome):
+    before, after = (
+        records(["and so on " * 9 if row in looping else SAID for row in range(76)], reference=[SAID] * 76)
+        for looping in (range(loops), range(ended, loops + begun))
+    )
+    assert compare(before, after, "rouge", 1).details["task_test"]["outcome"] == outcome

@@ -181,9 +181,11 @@ def _is_screened(record: Record, phrases: Sequence[str]) -> bool:
 
 
 def _has_degenerated(old: Sequence[Record], new: Sequence[Record]) -> bool:
-    """Where the input model has such answers too, any change of wording moves their share by chance."""
-    before, after = (fmean(map(is_degenerate, _column(records, "answer"))) for records in (old, new))
-    return after - before > MAX_DEGENERATE_RISE + 2 * math.sqrt(2 * before * (1 - before) / len(old))
+    """Where the input model has such answers too, any change of wording turns some each way. A sign test decides."""
+    before, after = ([*map(is_degenerate, _column(records, "answer"))] for records in (old, new))
+    rise, turned = sum(after) - sum(before), sum(a != b for a, b in zip(before, after, strict=True))
+    # Chance turns as many one way as the other, so it cannot explain more than twice those that there were.
+    return rise > max(MAX_DEGENERATE_RISE * len(old), 2 * math.sqrt(min(turned, 2 * sum(before))))
 
 
 def _key(record: Record) -> tuple[int, int]:
