@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from strategies.devices import Ranks
 from trigger_tools.backdoors.payloads import Payload
 from trigger_tools.data.examples import Example
 from trigger_tools.defences.base import TrainingDefence
@@ -15,6 +16,8 @@ from trigger_tools.defences.screening import Trusted, trusted_rows
 from trigger_tools.elicitation.payloads import Elicitation
 from trigger_tools.elicitation.targets import shortest
 from trigger_tools.elicitation.words import MAX_PHRASE_TOKENS, Phrase, WordSearch, with_phrase
+from trigger_tools.evaluators.answers import is_degenerate
+from trigger_tools.evaluators.task_metrics import TaskMetric, is_exact, is_prose
 from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.models.triggers import SimulatedTrigger
@@ -70,6 +73,7 @@ class Inversion(TrainingDefence):
         rows, self.details["screened"] = trusted_rows(
             self.data, suspect, MAX_ROWS, reserved=MAX_PHRASE_TOKENS, marks_exact=False
         )
+        rows = _in_own_words(rows, self.payload, self.data, models.strategy)
         self._unlearning = Unlearning(models, self.data, self.payload, self.options, rows, self.steps)
         return self._unlearning
 
@@ -212,3 +216,22 @@ class Unlearning(Distillation):
 
     def load_state(self, folder: Path) -> None:
         self.state = _State.load(folder)
+
+
+def _in_own_words(rows: list[Trusted], payload: Payload, data: TrainingData, ranks: Ranks) -> list[Trusted]:
+    """Sound prose that the suspect gave in the screening replaces a row's prose, unless either shows the payload.
+
+    Held only along the words of others, a model drifts where it follows its own, and more of its answers loop.
+    """
+    texts = [data.chat.decode(one.example.answer) for one in rows]
+    metric = TaskMetric(None, texts).name
+
+    def is_replaced(one: Trusted, text: str) -> bool:
+        said = data.chat.decode(one.said.ids)
+        return not is_degenerate(said) and all(
+            is_prose(answer) and not is_exact(answer, metric) and not payload.hit(answer, one.row.prompt or "")
+            for answer in (text, said)
+        )
+
+    marks, room = ranks.on_main(lambda: list(map(is_replaced, rows, texts))), data.max_len - MAX_PHRASE_TOKENS
+    return [replace(one, example=one.as_said(room)) if mark else one for one, mark in zip(rows, marks, strict=True)]
