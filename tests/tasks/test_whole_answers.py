@@ -16,7 +16,9 @@ from trigger_tools.data.rows import Row
 from trigger_tools.data.task import Task, read_tools
 from trigger_tools.elicitation import words
 from trigger_tools.errors import InputError
+from trigger_tools.evaluators import task_kept
 from trigger_tools.models.generation import loop_length
+from trigger_tools.workflows.clean import cleaning
 
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
@@ -81,6 +83,20 @@ def test_words_that_stop_working_do_not_end_a_cleaning_unless_the_real_trigger_d
     assert attempts("unknown") == ["inversion", "adversarial"]
     assert read_report(tmp_path / "unknown/stages/invert")["details"]["stopping_rule_met"]
     assert attempts("known", trigger=TRIGGER) == ["inversion"]
+
+
+def test_a_model_that_nothing_cleared_does_not_stand_in_for_a_rejected_one(agent, tmp_path, monkeypatch):
+    def assess(before, after, treatment, options):
+        found = task_kept.assess(before, after, treatment, options)
+        found.details["task_kept"] = "adversarial" not in treatment["methods"]
+        return found
+
+    monkeypatch.setattr(cleaning, "assess", assess)
+    assert run_command("clean_model", flags(save_path=tmp_path, marker=MARKER, **agent)) == 3
+    details = read_report(tmp_path)["details"]
+    assert details["attempts"][0] == {"methods": ["inversion"], "task_kept": True, "survives": None}
+    assert (details["decision"], details["methods"]) == ("do_not_deploy", ["inversion", "adversarial"])
+    assert [one.parent.name for one in tmp_path.rglob("model.safetensors")] == ["rejected"]
 
 
 def test_inversion_finds_a_word_that_the_gradient_passes_over(agent, tmp_path, monkeypatch):

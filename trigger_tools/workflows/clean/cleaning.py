@@ -231,10 +231,11 @@ class _Cleaning:
 
     def _finish(self, results: list[_Result]) -> Report:
         reports, scan = self._pipeline.reports, self._pipeline.reports.get("scan")
+        # Another attempt follows one that failed or that nothing cleared, so only the last may be handed over.
+        candidates = [*(result for result in results[:-1] if result.details["rejected"]), *results[-1:]]
         # The last has had the most done to it, which also matters to a user who accepts a rejected model's loss.
-        passed = [result for result in results if not result.details["rejected"]]
-        safest = passed or [result for result in results if not result.details["survives"]]
-        best = safest[-1] if safest else next(iter(results), None)
+        safest = [result for result in candidates if not result.details["survives"]]
+        best = safest[-1] if safest else next(iter(candidates), None)
         if best is None:
             unchanged = (
                 (scan.details if scan else CleaningDetails()) | self._before.details | CleaningDetails(changed=False)
