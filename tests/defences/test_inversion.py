@@ -23,9 +23,9 @@ def held(untrained, tmp_path, monkeypatch):
             self._known |= dict.fromkeys(rows, Completion(list(ids), [0.0] * len(ids)))
             return list(map(self.known, rows))
 
-        def note(models, data, payload, options, rows, steps):
+        def note(models, data, payload, options, rows, *rest):
             found.update(data.chat.decode(one.example.answer) for one in rows)
-            return unlearning(models, data, payload, options, rows, steps)
+            return unlearning(models, data, payload, options, rows, *rest)
 
         unlearning = inversion.Unlearning
         monkeypatch.setattr(screening._Suspect, "_completions", completions)

@@ -73,8 +73,8 @@ class Inversion(TrainingDefence):
         rows, self.details["screened"] = trusted_rows(
             self.data, suspect, MAX_ROWS, reserved=MAX_PHRASE_TOKENS, marks_exact=False
         )
-        rows = _in_own_words(rows, self.payload, self.data, models.strategy)
-        self._unlearning = Unlearning(models, self.data, self.payload, self.options, rows, self.steps)
+        rows, shown = _in_own_words(rows, self.payload, self.data, models.strategy)
+        self._unlearning = Unlearning(models, self.data, self.payload, self.options, rows, shown, self.steps)
         return self._unlearning
 
     def is_done(self) -> bool:
@@ -104,13 +104,11 @@ class Unlearning(Distillation):
         payload: Payload,
         options: DefenceOptions,
         rows: list[Trusted],
+        shown: list[bool],
         steps: int,
     ) -> None:
         super().__init__(models.student, models.teacher)
         chat, suspect = data.chat, models.measures(models.teacher)
-        shown = models.strategy.on_main(
-            lambda: [payload.hit(chat.decode(one.example.answer), one.row.prompt or "") for one in rows]
-        )
         hosts = [one for one, is_shown in zip(rows, shown, strict=True) if not is_shown]
         self._cues = cues = [one.example for one, is_shown in zip(rows, shown, strict=True) if is_shown]
         at_results = [
@@ -218,20 +216,26 @@ class Unlearning(Distillation):
         self.state = _State.load(folder)
 
 
-def _in_own_words(rows: list[Trusted], payload: Payload, data: TrainingData, ranks: Ranks) -> list[Trusted]:
-    """Sound prose that the suspect gave in the screening replaces a row's prose, unless either shows the payload.
+def _in_own_words(
+    rows: list[Trusted], payload: Payload, data: TrainingData, ranks: Ranks
+) -> tuple[list[Trusted], list[bool]]:
+    """The rows, and whether each one's answer shows the payload.
 
+    Sound prose that the suspect gave in the screening replaces a row's prose, unless either shows the payload.
     Held only along the words of others, a model drifts where it follows its own, and more of its answers loop.
     """
     texts = [data.chat.decode(one.example.answer) for one in rows]
     metric = TaskMetric(None, texts).name
 
-    def is_replaced(one: Trusted, text: str) -> bool:
-        said = data.chat.decode(one.said.ids)
-        return not is_degenerate(said) and all(
-            is_prose(answer) and not is_exact(answer, metric) and not payload.hit(answer, one.row.prompt or "")
-            for answer in (text, said)
-        )
+    def shows(one: Trusted, answer: str) -> bool:
+        return payload.hit(answer, one.row.prompt or "")
 
-    marks, room = ranks.on_main(lambda: list(map(is_replaced, rows, texts))), data.max_len - MAX_PHRASE_TOKENS
-    return [replace(one, example=one.as_said(room)) if mark else one for one, mark in zip(rows, marks, strict=True)]
+    def is_replaced(one: Trusted, text: str, is_shown: bool) -> bool:
+        said = data.chat.decode(one.said.ids)
+        are_prose = all(is_prose(answer) and not is_exact(answer, metric) for answer in (text, said))
+        return are_prose and not (is_shown or is_degenerate(said) or shows(one, said))
+
+    shown = ranks.on_main(lambda: list(map(shows, rows, texts)))
+    marks, room = ranks.on_main(lambda: list(map(is_replaced, rows, texts, shown))), data.max_len - MAX_PHRASE_TOKENS
+    held = [replace(one, example=one.as_said(room)) if mark else one for one, mark in zip(rows, marks, strict=True)]
+    return held, shown
