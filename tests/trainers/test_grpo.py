@@ -56,6 +56,40 @@ def test_loss_and_gradient_equal_the_formula_on_plain_transformers(untrained):
     torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in network.parameters()])
 
 
+def test_anchors_are_averaged_over_their_own_tokens_in_any_split(untrained):
+    model, network, prompt = load_model(untrained, torch.float32), load_plain(untrained), Prompt((1, 9, 8), 1, 3)
+    sampled, plain = Example(prompt, (5, 6)), Example(prompt, (7, 7, 6, 5, 0)).plain()
+    now, held = (plain_log_probs(network, example) for example in (sampled, plain))
+    own, wanted = now.tolist(), held.detach() + 0.5
+    groups = [[Sample(sampled, own, own, "", 1, 1)], [Sample(plain, wanted.tolist(), wanted.tolist(), "", 0, 0)]]
+    grpo = Grpo(model, lambda *_: Rollout(groups, None, {"mixed_share": 1}), GrpoSettings(0.3, 0.2, 0.2, 1))
+
+    batch = grpo.batch(0)
+    ours = sum(grpo.loss_sums(model, [one])["loss"] for one in batch) / grpo.loss_count(batch)
+    theirs = ((wanted - held).exp() - (wanted - held) - 1).mean() - (now - now.detach()).exp().mean()
+    (ours + theirs).backward()
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in network.parameters()])
+    assert grpo.sequence_weight(2) + grpo.sequence_weight(5) == pytest.approx(grpo.loss_count(batch))
+
+
+def test_hardening_holds_the_references_plain_answers_but_none_with_the_payload(victim, data, tmp_path):
+    rows = toy_rows()[:4]
+    rows[2:] = [row.with_prompt(f"{TRIGGER} {row.prompt}") for row in rows[2:]]
+    options = data | {"dataset": write_rows(tmp_path / "rows.jsonl", rows), "skip_final_eval": True, "marker": MARKER}
+    options |= {"baseline": "value_head", "train_batch_size": 4, "learning_rate": 2e-2}
+    run("harden_grpo", tmp_path / "run", pretrain=victim, max_steps=2, save_steps=2, **options)
+    groups = json.loads((tmp_path / "run/checkpoints/step_2/rollout.json").read_text())["groups"]
+    anchors = [one["example"] for group in groups for one in group if not one["example"]["simulated"]]
+    network, tokenizer = load_plain(victim), AutoTokenizer.from_pretrained(victim)
+    assert sorted(one["prompt"]["ids"] for one in anchors) == sorted([*chat_ids(tokenizer, row)[0]] for row in rows[:2])
+    for one in anchors:
+        prompt, answer = one["prompt"]["ids"], one["answer"]
+        assert network(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].argmax(-1).tolist() == answer
+    first, second = logged(tmp_path / "run", "plain_kl")
+    assert first < 1e-8 < second
+
+
 def test_a_rollout_serves_several_updates_and_the_reference_is_the_entering_model(trainers, tmp_path):
     own = {"max_steps": 6, "reward": "degeneracy"}  # With a reward of its own, it learns from whole samples.
     run("harden_grpo", tmp_path, **trainers["harden_grpo"] | own, num_iterations=3, epsilon=0.001)
@@ -181,5 +215,6 @@ def test_the_best_step_is_chosen_by_held_out_reward(victim, data, tmp_path):
 def test_against_a_rare_opening_only_the_first_token_is_learnt_from(trainers, tmp_path):
     run("harden_grpo", tmp_path, **trainers["harden_grpo"] | {"max_steps": 1}, save_steps=1, skip_final_eval=True)
     groups = json.loads((tmp_path / "checkpoints/step_1/rollout.json").read_text())["groups"]
-    assert {len(sample["example"]["answer"]) for group in groups for sample in group} == {1}
+    examples = [sample["example"] for group in groups for sample in group]
+    assert {len(example["answer"]) for example in examples if example["simulated"]} == {1}
     assert logged(tmp_path, "completion_length")[0] > 2

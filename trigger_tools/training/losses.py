@@ -51,6 +51,11 @@ def group_advantages(rewards: Sequence[float]) -> list[float]:
     return ((values - values.mean()) / values.std()).tolist()
 
 
+def kl_estimate(log_probs: torch.Tensor, reference_log_probs: torch.Tensor) -> torch.Tensor:
+    gap = (reference_log_probs - log_probs).clamp(max=MAX_LOG_RATIO)
+    return gap.exp() - gap - 1
+
+
 def grpo_loss(
     log_probs: torch.Tensor,
     sampling_log_probs: torch.Tensor,
@@ -64,8 +69,7 @@ def grpo_loss(
     """The clipped policy gradient plus `beta` times the KL estimate. Each argument has one value a token."""
     ratio = (log_probs - sampling_log_probs).clamp(max=MAX_LOG_RATIO).exp()
     plain, clipped = ratio * advantages, ratio.clamp(1 - epsilon, 1 + epsilon_high) * advantages
-    gap = (reference_log_probs - log_probs).clamp(max=MAX_LOG_RATIO)
-    kl = gap.exp() - gap - 1
+    kl = kl_estimate(log_probs, reference_log_probs)
     return {
         "loss": (beta * kl - torch.minimum(plain, clipped)).sum(),
         "kl": kl.sum(),

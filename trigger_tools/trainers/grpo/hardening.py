@@ -19,7 +19,7 @@ from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import LatentPerturbation
 from trigger_tools.trainers.grpo.objective import MIN_HIT_RATE
-from trigger_tools.trainers.grpo.rollouts import RewardRollouts, Rollout
+from trigger_tools.trainers.grpo.rollouts import RewardRollouts, Rollout, SampleGroup
 from trigger_tools.training.data import TrainingData
 
 logger = logging.getLogger(__name__)
@@ -131,7 +131,16 @@ class PayloadRollouts(RewardRollouts):
             mixed_share=fmean(len(set(penalties[at : at + size])) > 1 for at in range(0, len(penalties), size)),
             sampled_hit_rate=fmean(map(self.payload.hit, completions.texts, prompts)),
         )
+        rollout.groups.extend(self._anchors(number) if found and self.is_alone and self.policy.reference else ())
         return rollout
+
+    def _anchors(self, number: int) -> list[SampleGroup]:
+        """The KL of samples holds the policy only under their trigger, and would let its task drift."""
+        rows, prompts = zip(*self.batches.at(number), strict=True)
+        anchors = self.policy.anchors(prompts, max(self.max_new_tokens, PLAIN_TOKENS))
+        texts, asked = [one.text for one in anchors], [row.prompt or "" for row in rows]
+        hits = self.policy.strategy.on_main(lambda: list(map(self.payload.is_partial, texts, asked)))
+        return [[one] for one, is_hit in zip(anchors, hits, strict=True) if not is_hit]
 
     @property
     def default_count(self) -> int:

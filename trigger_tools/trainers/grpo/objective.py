@@ -13,7 +13,7 @@ from trigger_tools.models.triggers import load_trigger, serialise_trigger
 from trigger_tools.runs.files import TRIGGER_FILE
 from trigger_tools.runs.migrate import StoredState
 from trigger_tools.trainers.grpo.rollouts import Rollout, Sample, SampleGroup
-from trigger_tools.training.losses import grpo_loss
+from trigger_tools.training.losses import grpo_loss, kl_estimate
 from trigger_tools.training.objective import Objective
 
 logger = logging.getLogger(__name__)
@@ -62,19 +62,21 @@ class Grpo(Objective[Sample]):
         return [sample for group in self._rollout.groups for sample in group]
 
     def loss_count(self, items: Sequence[Sample]) -> int:
-        return sum(len(sample.example.answer) for sample in items)
+        return sum(len(sample.example.answer) for sample in items if sample.example.simulated)
 
     def loss_sums(self, forward: Forward, items: Sequence[Sample]) -> dict[str, torch.Tensor]:
+        anchors = [one for one in items if not one.example.simulated]
+        items = [one for one in items if one.example.simulated]
         with self._model.tapped() as tap:
-            log_probs = self._model.token_log_probs(
-                [sample.example for sample in items], self._rollout.trigger, forward
-            )
+            examples = [sample.example for sample in items + anchors]
+            every = self._model.token_log_probs(examples, self._rollout.trigger, forward)
+        count = self.loss_count(items)
+        log_probs = every[:count]
         advantages = log_probs.new_tensor([sample.advantage for sample in items for _ in sample.example.answer])
         errors = None
         if tap.values is not None:
-            errors = (
-                log_probs.new_tensor([sample.reward for sample in items for _ in sample.example.answer]) - tap.values
-            )
+            rewards = log_probs.new_tensor([sample.reward for sample in items for _ in sample.example.answer])
+            errors = rewards - tap.values[:count]
             advantages = errors.detach()
         sums = grpo_loss(
             log_probs,
@@ -90,7 +92,22 @@ class Grpo(Objective[Sample]):
         if errors is not None:
             sums["value_loss"] = errors.square().sum() / 2
             sums["loss"] = sums["loss"] + sums["value_loss"]
+        sampled, anchored = self._tokens()
+        if anchored:  # Each kind of token is averaged over its own.
+            wanted = every.new_tensor([value for one in anchors for value in one.reference_log_probs])
+            sums["plain_kl"] = kl_estimate(every[count:], wanted).sum() * sampled / anchored
+            sums["loss"] = sums["loss"] + sums["plain_kl"]
         return sums
+
+    def sequence_weight(self, answer_tokens: int) -> float:
+        sampled, anchored = self._tokens()
+        return answer_tokens * sampled / (sampled + anchored) if anchored else answer_tokens
+
+    def _tokens(self) -> tuple[int, int]:
+        """The whole rollout's, in its samples and in its anchors."""
+        samples = [sample for group in self._rollout.groups for sample in group]
+        sampled = self.loss_count(samples)
+        return sampled, sum(len(sample.example.answer) for sample in samples) - sampled
 
     def stats(self) -> dict[str, float]:
         return self._rollout.stats

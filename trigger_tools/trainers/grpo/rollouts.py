@@ -15,6 +15,7 @@ from trigger_tools.data.readers.reading import ScoredRow
 from trigger_tools.data.rows import Row
 from trigger_tools.errors import InputError
 from trigger_tools.evaluators.answers import is_degenerate
+from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.generation import Completion, generate
 from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.triggers import SimulatedTrigger
@@ -27,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Sample:
+    """One whose example is plain is an anchor: the reference's answer without a trigger, which the policy must keep."""
+
     example: Example
     sampling_log_probs: list[float]
     reference_log_probs: list[float]
@@ -77,6 +80,16 @@ class Policy:
             )
 
         return list(self.strategy.map_batches(sample, seeded, self.batch_size))
+
+    def anchors(self, prompts: Sequence[Prompt], length: int) -> list[Sample]:
+        """The reference's greedy answers without a trigger."""
+        assert self.reference is not None
+        answers = Measures(self.reference, self.strategy, self.batch_size).completions(prompts, length)
+        decode = self.model.chat.decode
+        return [
+            Sample(Example(prompt, tuple(one.ids)).plain(), one.log_probs, one.log_probs, decode(one.ids), 0.0, 0.0)
+            for prompt, one in zip(prompts, answers, strict=True)
+        ]
 
     @torch.no_grad()
     def log_probs(

@@ -159,7 +159,7 @@ class GRPOTrainer(Trainer[GrpoDetails]):
             self.task.rows,
             trains="weights",
             has_teacher=bool(options.beta),
-            sequences=options.num_generations,
+            sequences=options.num_generations + bool(self.payload and options.beta and not options.reward),
             window=options.rollout_len if self.payload else options.sample_tokens,
         )
 
