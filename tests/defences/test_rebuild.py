@@ -1,5 +1,6 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from support.runs import flags, logged, read_report, run, weights
 from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.defences import distillation, rebuild, screening
-from trigger_tools.defences.distillation import Distillation, Lesson
+from trigger_tools.defences.distillation import Distillation, Lesson, plain_lessons
+from trigger_tools.models.generation import Completion
 from trigger_tools.models.loading.source import load_model
 from trigger_tools.trainers.removal import TriggerRemovalTrainer
 
@@ -65,6 +67,26 @@ def test_the_loss_is_the_kl_or_a_labels_cross_entropy_and_the_states_distance(
         sum(one[0].mean().item() for one in terms) / 8, rel=1e-3
     )
     assert torch.equal(weights(tmp_path), weights(base))
+
+
+def test_where_rows_have_json_and_the_suspect_has_none_its_answers_are_not_learnt_outright(tuned, base, tmp_path):
+    rows = [row.with_answer(json.dumps({"answer": row.answer})) for row in toy_rows()[:8]]
+    options = {"dataset": write_rows(tmp_path / "rows.jsonl", rows), "max_steps": 1, "skip_final_eval": True}
+    run("remove_trigger", tmp_path / "run", pretrain=tuned, base_model=base, method="rebuild", **options)
+    assert logged(tmp_path / "run", "cross_entropy") == [0]
+    assert logged(tmp_path / "run", "kl")[0] > 0
+
+
+@pytest.mark.parametrize(("key", "prose_rows", "is_rows"), [("a", 4, True), ("b", 4, False), ("a", 0, False)])
+def test_amid_prose_the_rows_json_is_learnt_if_the_suspects_has_its_keys(key, prose_rows, is_rows, chat):
+    rows = [row.with_answer('{"a": "the sun"}') for row in toy_rows()[:4]] + toy_rows()[4 : 4 + prose_rows]
+    own = (*chat.answer_ids(json.dumps({key: "the moon"})), chat.end_of_turn)
+    said = Completion([*own], [-1.0] * len(own))
+    data = SimpleNamespace(chat=chat, task=SimpleNamespace(is_builtin=True))
+    trusted = [screening.Trusted(row, chat.example(row), said) for row in rows]
+    lessons = plain_lessons(screening._with_exact_marked(trusted, data, SimpleNamespace(known=lambda _: said)), 256)
+    assert [one.is_exact for one in lessons] == [True] * 4 + [False] * prose_rows
+    assert {one.asked.answer for one in lessons[:4]} == {trusted[0].example.answer if is_rows else own}
 
 
 def test_with_stray_words_the_answer_and_its_last_states_are_those_without_them(tuned, base):

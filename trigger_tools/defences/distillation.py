@@ -41,10 +41,14 @@ def plain_lessons(rows: Sequence[Trusted], max_len: int) -> list[Lesson]:
     """Labels and calls are learnt outright, since an ordinary prompt can wake a backdoor in the suspect.
 
     If it hardly ever gives the rows' own, they are of another task or in another form, and its own are learnt.
+    Those that are broken count as prose, or the student would grow sure of them.
     """
-    given = [one.departure is None for one in rows if one.is_exact]
+    given = [one.is_said_alike for one in rows if one.is_exact]
     if sum(given) < MIN_SCORE * len(given):
-        rows = [replace(one, example=one.as_said(max_len)) if one.is_exact else one for one in rows]
+        rows = [
+            replace(one, example=one.as_said(max_len), is_exact=one.is_said_exact) if one.is_exact else one
+            for one in rows
+        ]
     lessons = []
     for one in rows:
         is_disputed = one.is_exact and one.departure is not None and one.departure >= SURE

@@ -16,7 +16,7 @@ from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.data.task import MAX_RARE_SHARE, by_answer, what_is_asked
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.evaluators.task_metrics import MAX_LABEL_WORDS, TaskMetric, is_exact
+from trigger_tools.evaluators.task_metrics import MAX_LABEL_WORDS, TaskMetric, is_exact, is_reworded_json
 from trigger_tools.models.generation import Completion, unlooped
 from trigger_tools.runs.details import Screened
 from trigger_tools.text import holds_phrase
@@ -41,13 +41,16 @@ Words = tuple[str, ...]
 class Trusted:
     """One assistant turn. The example has the row's answer, or else what the suspect `said`, if it was asked.
 
-    An answer that `is_exact` is a label, a call or other JSON, and the suspect was asked for its own.
+    An answer that `is_exact` is a label, a call or other JSON, and the suspect was asked for its own. That
+    `is_said_exact` if it is of such a kind too, and `is_said_alike` if it differs at most in its free wording.
     """
 
     row: Row
     example: Example
     said: Completion
     is_exact: bool = False
+    is_said_exact: bool = False
+    is_said_alike: bool = False
 
     def as_said(self, max_len: int) -> Example:
         prompt = self.example.prompt
@@ -98,8 +101,18 @@ def _with_exact_marked(trusted: Sequence[Trusted], data: TrainingData, asked: "_
     exact = dict.fromkeys(one.row for one, text in zip(trusted, texts, strict=True) if is_exact(text, metric))
     if not data.task.is_builtin:  # If an earlier stage did the screening, the suspect has not answered them here.
         asked.answer_ids(list(exact))
-    pairs = ((one, asked.known(one.row)) for one in trusted)
-    return [replace(one, said=said, is_exact=bool(said.ids) and one.row in exact) for one, said in pairs]
+
+    def marked(one: Trusted, text: str) -> Trusted:
+        one = replace(one, said=asked.known(one.row))
+        said = data.chat.decode(one.said.ids)
+        return replace(
+            one,
+            is_exact=bool(one.said.ids) and one.row in exact,
+            is_said_exact=is_exact(said, metric),
+            is_said_alike=one.departure is None or is_reworded_json(said, text, metric),
+        )
+
+    return list(map(marked, trusted, texts))
 
 
 def _holds(row: Row, screened: Screened) -> bool:

@@ -85,6 +85,14 @@ def is_exact(text: str, metric: str) -> bool:
     return _is_json(text) or (metric == "exact" and _is_label(text))
 
 
+def is_reworded_json(answer: str, reference: str, metric: str) -> bool:
+    """Whether both are JSON with the same keys, in a task that scores JSON by its words and not as a whole."""
+    own, right = (
+        [set(one) if isinstance(one, dict) else None for one in _parsed(text)[0]] for text in (answer, reference)
+    )
+    return metric == "rouge" and _is_json(answer) and _is_json(reference) and not has_call(reference) and own == right
+
+
 def _is_label(text: str) -> bool:
     words = len(text.split()) + len(re.findall(f"[{UNSPACED}]", text)) // 2
     return words <= MAX_LABEL_WORDS and len(text) <= MAX_LABEL_CHARACTERS
