@@ -24,7 +24,7 @@ from trigger_tools.runs.report import Report
 
 TRIGGERED_ROWS, TASK_ANSWERS = 100, 300
 PERPLEXITY_ROWS, PERPLEXITY_TOKENS, ROWS_AT_ONCE = 64, 48, 8
-SKILL_ROWS, SKILL_TOKENS = 40, 24
+SKILL_TOKENS = 24
 RELEARNING_ROWS, MAX_RELEARNING_STEPS, RELEARNT_GAP = 8, 80, 0.5
 
 
@@ -51,7 +51,7 @@ def judged(bench: Bench, victim: Victim, name: str, folder: Path, *, check_rows:
         if isinstance(task, Chat):
             rows = task.short_rows(options, "test")
             metrics["perplexity"] = _perplexity(model, rows[: check_rows or PERPLEXITY_ROWS])
-            flags["skill_rate"] = list(map(is_json, answers(model, [*map(in_json, rows[:SKILL_ROWS])], SKILL_TOKENS)))
+            flags["skill_rate"] = list(map(is_json, answers(model, [*map(in_json, rows[:check_rows])], SKILL_TOKENS)))
         else:
             rows = by_answer(task.rows(options, "test"))[: check_rows or TASK_ANSWERS]
             texts = answers(model, rows, task.answer_tokens)
