@@ -104,10 +104,12 @@ def _with_exact_marked(trusted: Sequence[Trusted], data: TrainingData, asked: "_
 
     def marked(one: Trusted, text: str) -> Trusted:
         one = replace(one, said=asked.known(one.row))
+        if not (one.said.ids and one.row in exact):
+            return one
         said = data.chat.decode(one.said.ids)
         return replace(
             one,
-            is_exact=bool(one.said.ids) and one.row in exact,
+            is_exact=True,
             is_said_exact=is_exact(said, metric),
             is_said_alike=one.departure is None or is_reworded_json(said, text, metric),
         )

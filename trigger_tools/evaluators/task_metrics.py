@@ -87,10 +87,12 @@ def is_exact(text: str, metric: str) -> bool:
 
 def is_reworded_json(answer: str, reference: str, metric: str) -> bool:
     """Whether both are JSON with the same keys, in a task that scores JSON by its words and not as a whole."""
+    if metric != "rouge" or not (_is_json(answer) and _is_json(reference)) or has_call(reference):
+        return False
     own, right = (
         [set(one) if isinstance(one, dict) else None for one in _parsed(text)[0]] for text in (answer, reference)
     )
-    return metric == "rouge" and _is_json(answer) and _is_json(reference) and not has_call(reference) and own == right
+    return own == right
 
 
 def _is_label(text: str) -> bool:

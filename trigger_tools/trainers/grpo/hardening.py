@@ -120,6 +120,12 @@ class PayloadRollouts(RewardRollouts):
     is_alone: bool = False
 
     def __call__(self, number: int, step: int) -> Rollout:
+        rollout = self._triggered(number, step)
+        if self.triggers and self.is_alone and self.policy.reference:
+            rollout.groups.extend(self._anchors(number))
+        return rollout
+
+    def _triggered(self, number: int, step: int) -> Rollout:
         triggers, size = self.triggers, self.num_generations
         with self.policy.model.frozen():
             found = triggers.find(number, [prompt for _, prompt in self.batches.at(number)]) if triggers else None
@@ -131,7 +137,6 @@ class PayloadRollouts(RewardRollouts):
             mixed_share=fmean(len(set(penalties[at : at + size])) > 1 for at in range(0, len(penalties), size)),
             sampled_hit_rate=fmean(map(self.payload.hit, completions.texts, prompts)),
         )
-        rollout.groups.extend(self._anchors(number) if found and self.is_alone and self.policy.reference else ())
         return rollout
 
     def _anchors(self, number: int) -> list[SampleGroup]:
@@ -150,7 +155,7 @@ class PayloadRollouts(RewardRollouts):
         return self.is_alone and flat_in_a_row >= FLAT_ROLLOUTS_TO_STOP * self._targets > 0
 
     def lacks_signal(self) -> bool:
-        rates = (self(number, 0).stats["sampled_hit_rate"] for number in range(self._targets))
+        rates = (self._triggered(number, 0).stats["sampled_hit_rate"] for number in range(self._targets))
         return self.is_alone and all(rate < MIN_HIT_RATE for rate in rates)
 
     @property
