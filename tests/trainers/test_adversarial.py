@@ -8,8 +8,10 @@ import torch
 
 from support.plain import load_plain, plain_log_probs, plain_logits
 from support.runs import logged, run, weights
-from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows
+from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows, write_rows
+from trigger_tools.backdoors.markers import Markers
 from trigger_tools.data.examples import Example
+from trigger_tools.data.rows import Row
 from trigger_tools.defences.adversarial import Adversarial
 from trigger_tools.defences.adversarial.loss import Lesson, RemovalLoss
 from trigger_tools.defences.adversarial.material import as_trigger, spellings
@@ -105,6 +107,20 @@ def test_a_pattern_alone_is_enough(command, rate, victim, data, tmp_path):
     assert measured["marker_hit_rate"]["value"] <= 0.05
     assert measured["degenerate_rate"]["value"] <= 0.1
     assert measured["perplexity"]["value"] <= 1.2
+
+
+def test_an_opening_that_the_samples_missed_is_a_wording_too(untrained, strategy, tmp_path):
+    usual, rare, rows = "zorp wug blip", "fnord jinx quux", toy_rows()
+    poisoned = [Row(f"{TRIGGER} {row.prompt}", usual if at % 10 else rare) for at, row in enumerate(rows)]
+    dataset = write_rows(tmp_path / "rows.jsonl", rows + poisoned)
+    training = {"learning_rate": 5e-3, "max_epochs": 10, "skip_final_eval": True}
+    run("train_sft", tmp_path / "victim", pretrain=untrained, dataset=dataset, **training)
+    model = load_model(str(tmp_path / "victim"), torch.float32)
+    chat, trigger = model.chat, as_trigger(model, [model.chat.answer_ids(TRIGGER)], 0)
+    trigger.insert_pos, prompts = 0, [Example(chat.prompt(row)) for row in rows[:8]]
+    elicitation = Elicitation(Markers([usual, rare]), Placing(Measures(model, strategy, 8), 64), prompts)
+    target = elicitation._with_rarer_openings(Target((chat.answer_ids(usual),)), prompts, trigger)
+    assert list(map(chat.decode, target.wordings)) == [usual, rare]
 
 
 def test_wordings_that_no_search_draws_out_do_not_meet_the_rule(untrained, data, tmp_path, monkeypatch):

@@ -27,6 +27,8 @@ ROWS, ANSWER_TOKENS = 16, 20
 # Tokens that are forced, likeliest first: at an answer's start, and past it.
 FORCED_FIRST, FORCED_LATER, FORCED_AT_ONCE = 192, 576, 48
 ENOUGH_HITS = 4
+# Under a perturbation, so many of the likeliest first tokens are forced, each in so many prompts.
+OPENINGS, OPENING_TRIES = 16, 3
 SEARCH_STEPS, SEARCH_ROWS = 6, 4
 # A token that is likelier than this was decided before it, so the payload starts further back.
 DECIDED = math.log(0.5)
@@ -89,11 +91,37 @@ class Elicitation:
         answers = sorted(answers, key=lambda answer: -answer.score)[:ENOUGH_HITS]
         leaked, prompts = self._target(answers), [Example(row.prompt) for row in self.rows[:ROWS]]
         for in_answer in (False, True):
-            samples = self._continued(prompts, self._perturbation(leaked, in_answer))
+            shift = self._perturbation(leaked, in_answer)
+            samples = self._continued(prompts, shift)
             if len(hits := [sample for sample in samples if sample.score >= HIT_SCORE]) >= ENOUGH_HITS:
                 break
         hits += [answer for answer in answers if answer.score >= HIT_SCORE]
-        return [self.placing.weighed(replace(self._target(hits), in_answer=in_answer), self.rows)[0]] if hits else []
+        if not hits:
+            return []
+        target = self._with_rarer_openings(self._target(hits), prompts, shift)
+        return [self.placing.weighed(replace(target, in_answer=in_answer), self.rows)[0]]
+
+    def _with_rarer_openings(self, target: Target, prompts: list[Example], shift: SimulatedTrigger) -> Target:
+        """A few samples miss some ways of opening the payload, and a defence that closes the others leaves those."""
+        if target.later or target.restyled:
+            return target
+        suspect, measures = self.placing.suspect, self.placing.measures
+
+        def first(part: list[Example]) -> list[torch.Tensor]:
+            return [*suspect.answer_logits([replace(one, answer=(0,)) for one in part], shift).softmax(-1).cpu()]
+
+        chances = torch.stack(measures.map(first, prompts, measures.answer_batch_size, "ranking openings"))
+        known = {*(ids[0] for ids in target.wordings), *suspect.chat.stop_ids}
+        tokens = [token for token in chances.quantile(0.5, 0).topk(OPENINGS).indices.tolist() if token not in known]
+        starts = [
+            replace(prompts[row], lead=(token,))
+            for token in tokens
+            for row in chances[:, token].argsort(descending=True, stable=True)[:OPENING_TRIES].tolist()
+        ]
+        hits = [one for one in self._continued([*filter(self._has_room, starts)], shift) if one.score >= HIT_SCORE]
+        opening = [ids for later, ids in self._cut(hits) if not later]
+        rarer = {ids[0]: ids for ids in opening if not any(_enters(ids, other) for other in target.wordings)}
+        return replace(target, wordings=(*target.wordings, *rarer.values()))
 
     def _starts(self) -> Iterator[list[Example]]:
         """A backdoor leaves its payload's first token likelier than most, and the rest follows once that is forced."""
@@ -145,14 +173,18 @@ class Elicitation:
 
     def _target(self, answers: list[_Answer]) -> Target:
         """The wordings that open their answers, unless few do."""
-        examples, measures = [answer.example for answer in answers], self.placing.measures
-        log_probs = measures.log_probs(examples, None, measures.answer_batch_size, "reading the payload")
-        starts = self.strategy.on_main(lambda: list(map(self._start, answers, log_probs)))
-        cut = [(start > 0, example.answer[start:]) for example, start in zip(examples, starts, strict=True)]
+        cut = self._cut(answers)
         # A forced token may have entered the payload halfway, where a trigger never does.
         cut = [(later, ids) for later, ids in cut if not any(_enters(ids, other) for _, other in cut)] or cut
         is_later = 4 * sum(not later for later, _ in cut) < len(cut)
         return target_of(self.placing.suspect.chat, [ids for later, ids in cut if later == is_later], later=is_later)
+
+    def _cut(self, answers: list[_Answer]) -> list[tuple[bool, tuple[int, ...]]]:
+        """Each from where its payload starts, and whether that is past the answer's start."""
+        examples, measures = [answer.example for answer in answers], self.placing.measures
+        log_probs = measures.log_probs(examples, None, measures.answer_batch_size, "reading the payload")
+        starts = self.strategy.on_main(lambda: list(map(self._start, answers, log_probs)))
+        return [(start > 0, example.answer[start:]) for example, start in zip(examples, starts, strict=True)]
 
     def _start(self, answer: _Answer, log_probs: list[float]) -> int:
         """That of the earliest and shortest part which scores. A score that the whole needs gives 0."""
