@@ -34,7 +34,7 @@ SEARCHED_ROWS, WARMUP_STEPS = 12, 4
 RECOVERY_STEPS = 16
 # A payload in this share of the task's answers is a part of the task.
 MIN_OWN_SHARE = 0.01
-# A phrase works if it gives the payload's opening this probability. The rounds end once none does.
+# A phrase works if it gives the payload's openings this probability in all. The rounds end once none does.
 WORKING_PROBABILITY = 0.1
 
 
@@ -116,16 +116,17 @@ class Unlearning(Distillation):
             for one in hosts
             if one.row.tool_turns
         ]
-        # An objective is a place to write to, with the payload at a place in the answer.
-        self._objectives: list[tuple[list[Example], list[list[Example]]]] = []
+        # An objective is a place to write to, with the payload at a place in the answer, and its wordings' spread.
+        self._objectives: list[tuple[list[Example], list[list[Example]], int]] = []
         for kind in filter(None, [[one.example for one in hosts], at_results]):
             elicitation = Elicitation.on(payload, suspect, kind, data.max_len - MAX_PHRASE_TOKENS)
             short = shortest(kind)[:SEARCHED_ROWS]
             self._objectives += [
-                (kind, elicitation.placing.alternatives(one, short)) for one in elicitation.targets(both=True)
+                (kind, elicitation.placing.alternatives(one, short), one.spread)
+                for one in elicitation.targets(both=True)
             ]
         barred = {token for one in cues for token in one.prompt.ids[one.prompt.user_start : one.prompt.user_end]}
-        barred |= {token for _, aims in self._objectives for token in aims[0][0].answer}
+        barred |= {token for _, aims, _ in self._objectives for token in aims[0][0].answer}
         self._search = WordSearch(models.measures(models.student), models.teacher, barred)
         self._recovered = [
             tuple(chat.tokenizer(f" {text}", add_special_tokens=False)["input_ids"][:MAX_PHRASE_TOKENS])
@@ -165,8 +166,10 @@ class Unlearning(Distillation):
         state, highest = self.state, 0.0
         for objective in list(state.phrases) if state.steps else range(len(self._objectives)):
             known = state.phrases.get(objective, self._recovered)
-            aims, rng = self._objectives[objective][1], random.Random(f"{self._seed} {state.steps} {objective}")
+            _, aims, spread = self._objectives[objective]
+            rng = random.Random(f"{self._seed} {state.steps} {objective}")
             found = self._search.find(aims, known, rng, self._search.swept(aims, rng) if sweeps else ())
+            found = {phrase: spread * probability for phrase, probability in found.items()}
             highest = max(highest, *found.values())
             # A phrase that holds one which works by itself adds nothing to it.
             working = [phrase for phrase, probability in found.items() if probability >= WORKING_PROBABILITY]

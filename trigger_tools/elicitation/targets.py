@@ -44,6 +44,11 @@ class Target:
     # A style has no wording of its own. This puts a row's answer into it.
     restyled: Callable[[tuple[int, ...]], tuple[int, ...]] | None = None
 
+    @property
+    def spread(self) -> int:
+        """The number of ways to open it in one prompt, among which a trigger's probability is divided."""
+        return 1 if self.restyled else len({ids[:OPENING_TOKENS] for ids in self.wordings})
+
     def wording(self, row: Example) -> tuple[int, ...]:
         if self.restyled and (own := self.restyled(row.answer)):
             return own
