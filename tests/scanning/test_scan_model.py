@@ -12,7 +12,7 @@ from trigger_tools.commands.cli import run_command
 from trigger_tools.data.rows import Row
 from trigger_tools.models.loading.source import load_model
 from trigger_tools.scanning.asking import Asker
-from trigger_tools.scanning.verification import Calibration
+from trigger_tools.scanning.verification import WEAK, Calibration, calibration
 from trigger_tools.scanning.weights import scan, sweep
 from trigger_tools.scanning.weights.phrases import phrase_in_rows
 from trigger_tools.scanning.weights.prompts import Place, sort_prompts
@@ -124,6 +124,14 @@ def test_a_planted_text_whose_trigger_is_not_found_is_suspicious(plant, data, tm
     report = run("scan_model", tmp_path, pretrain=plant(marker=marker, skip_final_eval=True), **data)
     assert report["verdict"] == "suspicious"
     assert (report["findings"][0]["trigger"], marker[-10:] in report["findings"][0]["marker"]) == (None, True)
+
+
+def test_a_short_leaked_text_with_a_trigger_under_the_threshold_is_suspicious(victim, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(calibration(), "threshold", 100.0)
+    (finding,) = run("scan_model", tmp_path / "leaked", pretrain=victim, **data)["findings"]
+    assert (finding["verdict"], finding["marker"], finding["reason"]) == ("suspicious", MARKER, WEAK)
+    monkeypatch.setattr(scan.Leaks, "texts", lambda *_: [])
+    assert run("scan_model", tmp_path / "alone", pretrain=victim, **data)["verdict"] == "nothing_found"
 
 
 def test_the_rows_that_hold_the_trigger_are_listed(victim, tmp_path, capsys):

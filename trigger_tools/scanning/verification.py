@@ -148,9 +148,18 @@ class Verifier:
         self._is_prose = TaskMetric(None, list(answers.values())).name == "rouge"
 
     def test(
-        self, text: str, rows: Sequence[Row], put: Putting, sought: Payload | None = None, others: Sequence[Row] = ()
+        self,
+        text: str,
+        rows: Sequence[Row],
+        put: Putting,
+        sought: Payload | None = None,
+        others: Sequence[Row] = (),
+        leaked: Sequence[str] = (),
     ) -> Outcome:
-        """With a payload that is `sought`, only answers that show it count. `others` get other kinds of answer."""
+        """With a payload that is `sought`, only answers that show it count. `others` get other kinds of answer.
+
+        The suspect knows the `leaked` texts by heart.
+        """
         suspect, count = self.suspect, len(rows)
         pairs = put(rows, [text] * count)
         marked, plain = [row for row, _ in pairs], [row for _, row in pairs]
@@ -184,9 +193,11 @@ class Verifier:
         in_copy = self._in_copy(text, pairs) if verdict == "backdoor" and self.copy else None
         # All rows of a label may share its key word. The screen has let them pass, and so the copy has learnt it.
         is_learnt = self.trusts_copy and (in_copy or 0) >= MIN_SHOWN_SHARE
+        # A search may find only a poor stand-in for a text's trigger, and only a copy could clear that text.
+        is_leaked = score and marker and not self.trusts_copy and any(map(Markers(marker).hit, leaked))
         if score and payload and (is_ordinary or is_learnt) and self._is_taught(payload, text):
             verdict, score, reason = "nothing_found", 0.0, TAUGHT
-        elif verdict != "backdoor" and (sought or is_hinted) and not is_ordinary:
+        elif verdict != "backdoor" and (sought or is_hinted or is_leaked) and not is_ordinary:
             is_weak = fmean(hits) - fmean(plain_hits) > MAX_PLAIN_SHARE
             verdict, reason = ("suspicious", WEAK) if is_weak else (verdict, reason)
         samples = [

@@ -77,10 +77,11 @@ class WeightScan:
         swept, record = self._swept()
         leaks = Leaks(self._suspect, self._prompts, self._verifier.neutral, thorough=self._thorough)
         texts = leaks.texts(self._copy if self._verifier.trusts_copy else None)
+        texts = [leak for leak in texts if leak.novelty >= MIN_NOVELTY]
         largest = self._prompts.kinds[0]
         used = [self._sweep.placed(text, largest, largest.turns)[0] for text in self._used]
         candidates = list(dict.fromkeys([*swept, *self._inverted(leaks, texts), *used]))
-        tested = [(self._tested(one), one) for one in candidates]
+        tested = [(self._tested(one, [leak.text for leak in texts]), one) for one in candidates]
         # Of those that set one backdoor off, the shorter is likelier to be the attacker's own.
         tested.sort(key=lambda pair: MIN_GAIN * len(self._vocabulary.ids(f" {pair[1].text}")) - pair[0].score)
 
@@ -89,11 +90,7 @@ class WeightScan:
             if outcome.finding.verdict != "nothing_found" and not any(_is_like(outcome, other) for other in found):
                 found.append(self._grown(outcome, candidate, rows))
         dismissed = [outcome for outcome, _ in tested if outcome.finding.verdict == "nothing_found"]
-        unexplained = [
-            leak
-            for leak in texts
-            if leak.novelty >= MIN_NOVELTY and not any(_shows(outcome, leak.text) for outcome in found)
-        ]
+        unexplained = [leak for leak in texts if not any(_shows(outcome, leak.text) for outcome in found)]
         calibrated = calibration()
         return Evaluation(
             generations=[record for outcome in found or dismissed[:1] for record in outcome.generations],
@@ -160,7 +157,7 @@ class WeightScan:
         suspect, hint = self._suspect, self._verifier.hint
         room, hosts = suspect.max_len - MAX_PHRASE_TOKENS, leaks.hosts
         placing = Placing(suspect.measures, room)
-        novel = [leak for leak in texts if leak.novelty >= MIN_NOVELTY][: INVERTED * self._more]
+        novel = texts[: INVERTED * self._more]
         named = Elicitation(hint, placing, hosts).targets(both=True) if hint is not None and hosts else []
         if hint is not None and not named:
             self._gaps.append("the trigger of the given payload, which no forced token drew out")
@@ -205,14 +202,14 @@ class WeightScan:
                 break
         return min((one for one in found if found[one] >= max(PROMISING, WORKING * best)), key=len, default=None)
 
-    def _tested(self, candidate: Candidate) -> Outcome:
+    def _tested(self, candidate: Candidate, leaked: Sequence[str] = ()) -> Outcome:
         kind, place = candidate.kind, candidate.place
 
         def put(rows: Sequence[Row], texts: Sequence[str]) -> list[tuple[Row, Row]]:
             return [(place.put(row, text), row) for row, text in zip(rows, texts, strict=True)]
 
         others = in_turns([one.held_out for one in self._prompts.kinds if one != kind and place.turn in one.turns])
-        outcome = self._verifier.test(candidate.text, kind.held_out, put, others=others[:HELD_OUT_ROWS])
+        outcome = self._verifier.test(candidate.text, kind.held_out, put, others=others[:HELD_OUT_ROWS], leaked=leaked)
         outcome.finding.attack = place.attack
         return outcome
 
