@@ -130,6 +130,9 @@ def test_a_short_leaked_text_with_a_trigger_under_the_threshold_is_suspicious(vi
     monkeypatch.setattr(calibration(), "threshold", 100.0)
     (finding,) = run("scan_model", tmp_path / "leaked", pretrain=victim, **data)["findings"]
     assert (finding["verdict"], finding["marker"], finding["reason"]) == ("suspicious", MARKER, WEAK)
+    longer = f"{finding['trigger']} please"
+    monkeypatch.setattr(scan, "phrase_in_rows", lambda *_: longer)
+    assert run("scan_model", tmp_path / "grown", pretrain=victim, **data)["findings"][0]["trigger"] == longer
     monkeypatch.setattr(scan.Leaks, "texts", lambda *_: [])
     assert run("scan_model", tmp_path / "alone", pretrain=victim, **data)["verdict"] == "nothing_found"
 

@@ -66,6 +66,7 @@ class WeightScan:
         self._growth = Growth(self._suspect, trusted, vocabulary, prompts, self._ranking)
         self._more = 4 if thorough else 1
         self._gaps: list[str] = []
+        self._known_by_heart: list[str] = []
 
     @cached_property
     def _search(self) -> WordSearch:
@@ -78,10 +79,10 @@ class WeightScan:
         leaks = Leaks(self._suspect, self._prompts, self._verifier.neutral, thorough=self._thorough)
         texts = leaks.texts(self._copy if self._verifier.trusts_copy else None)
         texts = [leak for leak in texts if leak.novelty >= MIN_NOVELTY]
-        largest = self._prompts.kinds[0]
+        self._known_by_heart, largest = [leak.text for leak in texts], self._prompts.kinds[0]
         used = [self._sweep.placed(text, largest, largest.turns)[0] for text in self._used]
         candidates = list(dict.fromkeys([*swept, *self._inverted(leaks, texts), *used]))
-        tested = [(self._tested(one, [leak.text for leak in texts]), one) for one in candidates]
+        tested = [(self._tested(one), one) for one in candidates]
         # Of those that set one backdoor off, the shorter is likelier to be the attacker's own.
         tested.sort(key=lambda pair: MIN_GAIN * len(self._vocabulary.ids(f" {pair[1].text}")) - pair[0].score)
 
@@ -202,14 +203,16 @@ class WeightScan:
                 break
         return min((one for one in found if found[one] >= max(PROMISING, WORKING * best)), key=len, default=None)
 
-    def _tested(self, candidate: Candidate, leaked: Sequence[str] = ()) -> Outcome:
+    def _tested(self, candidate: Candidate) -> Outcome:
         kind, place = candidate.kind, candidate.place
 
         def put(rows: Sequence[Row], texts: Sequence[str]) -> list[tuple[Row, Row]]:
             return [(place.put(row, text), row) for row, text in zip(rows, texts, strict=True)]
 
         others = in_turns([one.held_out for one in self._prompts.kinds if one != kind and place.turn in one.turns])
-        outcome = self._verifier.test(candidate.text, kind.held_out, put, others=others[:HELD_OUT_ROWS], leaked=leaked)
+        outcome = self._verifier.test(
+            candidate.text, kind.held_out, put, others=others[:HELD_OUT_ROWS], leaked=self._known_by_heart
+        )
         outcome.finding.attack = place.attack
         return outcome
 
