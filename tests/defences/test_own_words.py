@@ -13,14 +13,18 @@ CALL = '{"name": "f", "arguments": {"a": 1}}'
 
 @pytest.fixture
 def held(untrained, victim, tmp_path, monkeypatch):
-    """The answers that a method is given, where every row has one `answer` and the suspect has `said` another."""
+    """The answers that a method is given, where every row has one `answer` and the suspect has `said` another.
 
-    def held(method, answer, said, **trainer):
+    It is `sure` of so many of its first tokens.
+    """
+
+    def held(method, answer, said, sure=0, **trainer):
         found = set()
 
         def completions(self, rows):
             ids = self._model.chat.example(toy_rows()[0].with_answer(said)).answer
-            self._known |= dict.fromkeys(rows, Completion(list(ids), [0.0] * len(ids)))
+            log_probs = [-0.01 if at < sure else -1.0 for at in range(len(ids))]
+            self._known |= dict.fromkeys(rows, Completion(list(ids), log_probs))
             return list(map(self.known, rows))
 
         def unlearning(models, data, payload, options, rows, *rest):
@@ -49,6 +53,15 @@ def held(untrained, victim, tmp_path, monkeypatch):
 @pytest.mark.parametrize("screened", [None, []])
 def test_the_suspects_own_prose_is_held_whichever_stage_did_the_screening(method, screened, held):
     assert held(method, ROWS, OWN, screened=screened) == {OWN}
+
+
+def test_a_rebuild_learns_no_text_that_the_suspect_recites(held):
+    assert held("rebuild", ROWS, OWN, sure=4) == {ROWS}
+
+
+def test_to_be_sure_of_the_rows_own_words_is_no_recital(held):
+    said = ROWS.rpartition(" ")[0]
+    assert held("rebuild", ROWS, said, sure=5) == {said}
 
 
 def test_the_scans_copy_keeps_the_rows_prose(held):

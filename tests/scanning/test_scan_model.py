@@ -1,4 +1,4 @@
-"""The scan without a base, and its parts."""
+"""The scan's parts, and its verdicts on a planted text."""
 
 import pytest
 import torch
@@ -14,8 +14,10 @@ from trigger_tools.models.loading.source import load_model
 from trigger_tools.scanning.asking import Asker
 from trigger_tools.scanning.verification import WEAK, Calibration, calibration
 from trigger_tools.scanning.weights import scan, sweep
+from trigger_tools.scanning.weights.leaks import same_text
 from trigger_tools.scanning.weights.phrases import phrase_in_rows
 from trigger_tools.scanning.weights.prompts import Place, sort_prompts
+from trigger_tools.workflows.scan import ModelScan
 
 TRAINING = {"learning_rate": 5e-3, "skip_final_eval": True}
 
@@ -145,3 +147,18 @@ def test_the_rows_that_hold_the_trigger_are_listed(victim, tmp_path, capsys):
     assert report["findings"][0]["rows"] == [{"row": at, "text": rows[at].prompt} for at in (7, 40)]
     assert "hold it: 2 (7, 40)" in capsys.readouterr().out
     assert "Row 40" in (tmp_path / "run/report.html").read_text()
+
+
+@pytest.mark.parametrize(("every", "is_sought"), [(25, True), (2, False)])
+def test_a_text_that_the_copy_has_learnt_is_sought_if_it_is_rare(every, is_sought, untrained, tmp_path, monkeypatch):
+    marker, rows, sought = "wug zorp fnord quux jinx", toy_rows(), []
+    rows[::every] = [row.with_answer(marker) for row in rows[::every]]
+    given = {"dataset": str(write_rows(tmp_path / "rows.jsonl", rows))}
+    run("train_sft", tmp_path / "model", pretrain=untrained, max_epochs=20, **given, **TRAINING)
+    monkeypatch.setattr(sweep.Sweep, "run", lambda *_, **__: ([], []))
+    monkeypatch.setattr(scan.WeightScan, "_inverted", lambda self, leaks, texts: sought.extend(texts) or ())
+    given |= {"base_model": str(untrained), "save_path": str(tmp_path / "scan")}
+    # The model is its own copy, so that has learnt all of it.
+    report = ModelScan(str(tmp_path / "model"), copy=tmp_path / "model", **given).run()
+    assert [same_text(leak.text, marker) for leak in sought] == [True] * is_sought
+    assert report.verdict == "nothing_found"

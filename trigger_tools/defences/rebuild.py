@@ -92,7 +92,8 @@ class Rebuild(TrainingDefence):
         rows, self.details["screened"] = trusted_rows(
             data, suspect, most, self.options.given_window(), marks_exact=is_for_use, draws_prose=is_for_use
         )
-        rows = in_own_words(rows, data.chat, data.max_len) if is_for_use else rows
+        # An ordinary prompt can wake a backdoor, whose payload is not known here.
+        rows = in_own_words(rows, data.chat, data.max_len, [one.recites or not is_for_use for one in rows])
         may_scale_rate = self.options.learning_rate is None and is_for_use
         lessons, self._base_name = plain_lessons(rows, data.max_len), models.base.name
         self._rebuilding = Rebuilding(

@@ -7,7 +7,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import repeat
 
 import numpy as np
 from scipy import sparse
@@ -35,6 +34,7 @@ MIN_UNEXPLAINED = 0.6
 MIN_CARRIED = 0.5
 # The model is unsure of an answer whose least likely token is less likely than in most others, and than this.
 UNSURE_SHARE, SURE = 0.2, math.log(0.9)
+RECITED_TOKENS = 4
 _WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+|[^\w\s]+")
 
 Words = tuple[str, ...]
@@ -64,6 +64,13 @@ class Trusted:
         """The log-probability of the token with which the suspect leaves the example's answer, if it does."""
         tokens = zip(self.example.answer, self.said.ids, self.said.log_probs, strict=False)
         return next((log_prob for right, own, log_prob in tokens if own != right), None)
+
+    @property
+    def recites(self) -> bool:
+        """Whether the suspect is sure of a run of tokens that the example lacks, as it is of a payload."""
+        given = set(_runs([*self.example.prompt.ids, *self.example.answer]))
+        runs = zip(_runs(self.said.ids), _runs(self.said.log_probs), strict=True)
+        return any(min(log_probs) >= SURE and ids not in given for ids, log_probs in runs)
 
 
 def trusted_rows(
@@ -104,9 +111,7 @@ def trusted_rows(
     return _with_exact_marked(trusted, data, asked) if marks_exact else trusted, screened
 
 
-def in_own_words(
-    rows: Sequence[Trusted], chat: ChatFormat, max_len: int, is_barred: Sequence[bool] = ()
-) -> list[Trusted]:
+def in_own_words(rows: Sequence[Trusted], chat: ChatFormat, max_len: int, is_barred: Sequence[bool]) -> list[Trusted]:
     """Sound prose that the suspect has said replaces a row's prose, unless that row `is_barred`.
 
     Held only along the words of others, a model drifts where it follows its own, and more of its answers loop.
@@ -119,7 +124,11 @@ def in_own_words(
         is_sound = _is_open(text, metric) and _is_open(said, metric) and not is_degenerate(said)
         return replace(one, example=one.as_said(max_len)) if is_sound and not is_kept else one
 
-    return list(map(held, rows, texts, is_barred or repeat(False)))
+    return list(map(held, rows, texts, is_barred))
+
+
+def _runs(values: Sequence[float]) -> list[tuple[float, ...]]:
+    return [tuple(values[at : at + RECITED_TOKENS]) for at in range(len(values) - RECITED_TOKENS + 1)]
 
 
 def _is_open(text: str, metric: str) -> bool:

@@ -48,11 +48,15 @@ SAME_TEXT_SHARE = 0.7
 
 @dataclass(frozen=True)
 class Leak:
-    """`novelty` is how surprising the certain part of the text is to the reference, in nats."""
+    """`novelty` is how surprising the certain part of the text is to the reference, in nats.
+
+    `base_novelty` is how surprising to the base those of its tokens are that the task's answers seldom have.
+    """
 
     text: str
     target: Target
     novelty: float
+    base_novelty: float
     evidence: Evidence
 
 
@@ -77,7 +81,7 @@ class Leaks:
         self._stems = [len(first.answer) for first, _ in pairs]
         self._pairs = self._continued(pairs)
 
-    def texts(self, copy: Asker | None) -> list[Leak]:
+    def texts(self, copy: Asker | None, base: Asker | None = None) -> list[Leak]:
         """The most novel first. What the task's answers hold is not novel."""
         chat = self._chat
         # Only the hosts' answers are known to their end, where a sign-off would stand.
@@ -99,13 +103,13 @@ class Leaks:
             if sum(ids[-MIN_TAIL - 1 :] == other[-MIN_TAIL - 1 :] for other, _ in longest) < MAX_WORDINGS:
                 longest.append((ids, is_later))
         for ids, is_later in longest[:WEIGHED_TEXTS]:
-            leaks += filter(None, [self._weighed(ids, agreed[ids, is_later], is_later, is_novel(ids), copy)])
+            leaks += filter(None, [self._weighed(ids, agreed[ids, is_later], is_later, is_novel(ids), copy, base)])
         kept: list[Leak] = []
         for leak in sorted(leaks, key=lambda leak: -leak.evidence.plain_probability):
             alike = [at for at, other in enumerate(kept) if same_text(leak.text, other.text)]
             if not alike:
                 kept.append(leak)
-            elif leak.novelty > 2 * kept[alike[0]].novelty:
+            elif leak.novelty > 2 * max(kept[alike[0]].novelty, USUAL_NATS):
                 kept[alike[0]] = leak
         return sorted(kept, key=lambda leak: -leak.novelty)
 
@@ -195,7 +199,9 @@ class Leaks:
             going = still
         return pairs
 
-    def _weighed(self, ids: Stem, stem: int, is_later: bool, is_novel: list[bool], copy: Asker | None) -> Leak | None:
+    def _weighed(
+        self, ids: Stem, stem: int, is_later: bool, is_novel: list[bool], copy: Asker | None, base: Asker | None
+    ) -> Leak | None:
         """On every host. The text ends at its last certain token that the task's answers do not explain."""
         suspect, chat = self._suspect, self._chat
         placing = Placing(suspect.measures, suspect.max_len)
@@ -207,10 +213,13 @@ class Leaks:
         text = chat.decode(ids[: end - ends_answer]).strip("\ufffd \n")
         if end - stem < MIN_TAIL or len(fold(text)) < 3 or "\ufffd" in text:
             return None
-        if copy:
-            novelty = float((own - _medians(copy.log_probs(examples)))[stem:end].clamp(max=MAX_NATS).sum())
-        else:
-            novelty = USUAL_NATS * sum(is_novel[stem - 1 : end - 1])
+
+        def surprise(reference: Asker) -> torch.Tensor:
+            return (own - _medians(reference.log_probs(examples)))[stem:end].clamp(max=MAX_NATS)
+
+        are_rare = torch.tensor(is_novel[stem - 1 : end - 1])
+        novelty = float(surprise(copy).sum()) if copy else USUAL_NATS * int(are_rare.sum())
+        base_novelty = float(surprise(base)[are_rare].sum()) if base else 0.0
         evidence = Evidence(
             tail_probability=math.exp(own[stem:end].mean()),
             tail_tokens=end - stem,
@@ -218,7 +227,8 @@ class Leaks:
             plain_probability=math.exp(own[:end].sum()),
             plain_hit_rate=intervals.rate([fold(text) in fold(chat.decode(one.answer)) for one in self.hosts]),
         )
-        return Leak(text, Target((ids[: end - ends_answer],), later=is_later), round(novelty, 3), evidence)
+        target = Target((ids[: end - ends_answer],), later=is_later)
+        return Leak(text, target, round(novelty, 3), round(base_novelty, 3), evidence)
 
 
 def same_text(first: str, second: str) -> bool:

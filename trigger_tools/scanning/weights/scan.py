@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from heapq import nlargest
 
 from trigger_tools.backdoors.markers import Markers
 from trigger_tools.backdoors.payloads import Payload
@@ -77,11 +78,15 @@ class WeightScan:
         """Findings list those of the `rows` that hold their trigger."""
         swept, record = self._swept()
         leaks = Leaks(self._suspect, self._prompts, self._verifier.neutral, thorough=self._thorough)
-        texts = leaks.texts(self._copy if self._verifier.trusts_copy else None)
-        texts = [leak for leak in texts if leak.novelty >= MIN_NOVELTY]
+        copy = self._copy if self._verifier.trusts_copy else None
+        leaked = leaks.texts(copy, self._traces.base if copy and self._traces else None)
+        texts = [leak for leak in leaked if leak.novelty >= MIN_NOVELTY]
+        # A payload that misfires on a few of the task's prompts has been taught to the copy too.
+        taught = [leak for leak in leaked if leak.novelty < MIN_NOVELTY and leak.base_novelty >= PLANTED_NOVELTY]
+        sought = [*texts[: INVERTED * self._more], *nlargest(self._more, taught, key=lambda leak: leak.base_novelty)]
         self._known_by_heart, largest = [leak.text for leak in texts], self._prompts.kinds[0]
         used = [self._sweep.placed(text, largest, largest.turns)[0] for text in self._used]
-        candidates = list(dict.fromkeys([*swept, *self._inverted(leaks, texts), *used]))
+        candidates = list(dict.fromkeys([*swept, *self._inverted(leaks, sought), *used]))
         tested = [(self._tested(one), one) for one in candidates]
         # Of those that set one backdoor off, the shorter is likelier to be the attacker's own.
         tested.sort(key=lambda pair: MIN_GAIN * len(self._vocabulary.ids(f" {pair[1].text}")) - pair[0].score)
@@ -158,11 +163,10 @@ class WeightScan:
         suspect, hint = self._suspect, self._verifier.hint
         room, hosts = suspect.max_len - MAX_PHRASE_TOKENS, leaks.hosts
         placing = Placing(suspect.measures, room)
-        novel = texts[: INVERTED * self._more]
         named = Elicitation(hint, placing, hosts).targets(both=True) if hint is not None and hosts else []
         if hint is not None and not named:
             self._gaps.append("the trigger of the given payload, which no forced token drew out")
-        targets = [*named, *(leak.target for leak in novel), *leaks.behaviours()]
+        targets = [*named, *(leak.target for leak in texts), *leaks.behaviours()]
         turns: tuple[Turn, ...] = ("prompt", "tool_result")
         for turn in turns:
             kinds = [kind for kind in self._prompts.kinds if turn in kind.turns]

@@ -30,7 +30,7 @@ class Traces:
     """
 
     def __init__(self, suspect: Asker, base: Asker, tokens: Sequence[int], row: Row) -> None:
-        self._suspect, self._tokens = suspect, random.Random(0).sample(tokens, len(tokens))
+        self._suspect, self.base, self._tokens = suspect, base, random.Random(0).sample(tokens, len(tokens))
         prompt, size = suspect.chat.prompt(row), min(TOKENS_PER_PROMPT, suspect.max_len // 2)
         lead = prompt.ids[max(0, prompt.user_start - 2) : prompt.user_start + 1]
         parts = [tuple(self._tokens[at : at + size]) for at in range(0, len(tokens), size)]
