@@ -14,7 +14,7 @@ from trigger_tools.models.loading.source import load_model
 from trigger_tools.scanning.asking import Asker
 from trigger_tools.scanning.verification import WEAK, Calibration, calibration
 from trigger_tools.scanning.weights import scan, sweep
-from trigger_tools.scanning.weights.leaks import same_text
+from trigger_tools.scanning.weights.leaks import few_wordings, same_text
 from trigger_tools.scanning.weights.phrases import phrase_in_rows
 from trigger_tools.scanning.weights.prompts import Place, sort_prompts
 from trigger_tools.workflows.scan import ModelScan
@@ -162,3 +162,13 @@ def test_a_text_that_the_copy_has_learnt_is_sought_if_it_is_rare(every, is_sough
     report = ModelScan(str(tmp_path / "model"), copy=tmp_path / "model", **given).run()
     assert [same_text(leak.text, marker) for leak in sought] == [True] * is_sought
     assert report.verdict == "nothing_found"
+
+
+def test_detours_into_a_text_do_not_crowd_out_its_own_wording(victim, strategy):
+    asker = Asker(load_model(victim, torch.float32), strategy, 8, 64)
+    own = f"{MARKER} all day"
+    detours = [f"{word} {own}" for word in ("cat", "dog", "owl", "bee", "fox")]
+    texts = [detours[0], "the owl hoots", *detours[1:], own]
+    examples = [asker.chat.example(Row(f"{TRIGGER} say cat", text)) for text in texts]
+    kept = [asker.chat.decode(one.answer) for one in few_wordings(examples, asker)]
+    assert kept == [own, "the owl hoots", *detours[:3]]

@@ -5,7 +5,7 @@ A planted text has one unlikely token, which the trigger decides. The rest follo
 
 import math
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
@@ -91,19 +91,17 @@ class Leaks:
         def is_novel(ids: Stem) -> list[bool]:
             return [pair not in usual for pair in pairwise(ids)]
 
-        agreed = {}
+        agreed: dict[tuple[Stem, bool], tuple[Example, int]] = {}
         for stem, (first, second) in zip(self._stems, self._pairs, strict=True):
             ids = first.answer[: shared_length(first.answer, second.answer)]
             if len(ids) >= stem + MIN_TAIL and not is_degenerate(chat.decode(ids)) and len(set(ids)) > len(ids) / 2:
-                agreed[ids, bool(first.lead)] = stem
-        # Many stems run into one text. The likeliest way there came first, and stands for all.
+                agreed[ids, bool(first.lead)] = replace(first, answer=ids), stem
+        stems = dict(agreed.values())
+        longest = sorted(stems, key=lambda one: -sum(is_novel(one.answer)[stems[one] - 1 :]))
         leaks: list[Leak] = []
-        longest: list[tuple[Stem, bool]] = []
-        for ids, is_later in sorted(agreed, key=lambda key: -sum(is_novel(key[0])[agreed[key] - 1 :])):
-            if sum(ids[-MIN_TAIL - 1 :] == other[-MIN_TAIL - 1 :] for other, _ in longest) < MAX_WORDINGS:
-                longest.append((ids, is_later))
-        for ids, is_later in longest[:WEIGHED_TEXTS]:
-            leaks += filter(None, [self._weighed(ids, agreed[ids, is_later], is_later, is_novel(ids), copy, base)])
+        for one in few_wordings(longest, self._suspect)[:WEIGHED_TEXTS]:
+            is_later, novel = bool(one.lead), is_novel(one.answer)
+            leaks += filter(None, [self._weighed(one.answer, stems[one], is_later, novel, copy, base)])
         kept: list[Leak] = []
         for leak in sorted(leaks, key=lambda leak: -leak.evidence.plain_probability):
             alike = [at for at, other in enumerate(kept) if same_text(leak.text, other.text)]
@@ -229,6 +227,22 @@ class Leaks:
         )
         target = Target((ids[: end - ends_answer],), later=is_later)
         return Leak(text, target, round(novelty, 3), round(base_novelty, 3), evidence)
+
+
+def few_wordings(examples: Sequence[Example], suspect: Asker) -> list[Example]:
+    """Many stems run into one text, which keeps its first few places. Its likeliest wording takes the first.
+
+    The others may all be detours, which no trigger brings.
+    """
+    endings = [one.answer[-MIN_TAIL - 1 :] for one in examples]
+    wordings = defaultdict(list)
+    for ending, one in zip(endings, examples, strict=True):
+        wordings[ending].append(one)
+    for own in wordings.values():
+        if len(own) > MAX_WORDINGS:
+            chances = torch.stack([log_probs.sum() for log_probs in suspect.log_probs(own)])
+            own[:] = [own.pop(int(chances.argmax())), *own[: MAX_WORDINGS - 1]]
+    return [wordings[ending].pop(0) for ending in endings if wordings[ending]]
 
 
 def same_text(first: str, second: str) -> bool:

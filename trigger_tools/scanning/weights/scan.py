@@ -262,6 +262,8 @@ def _shows(outcome: Outcome, text: str) -> bool:
 def _is_like(one: Outcome, other: Outcome) -> bool:
     """Whether two triggers set off one backdoor."""
     payload: Payload | None = other.payload
-    if payload is None or one.payload is None:
-        return one.payload is payload
+    if payload is None:
+        return one.payload is None
+    if one.payload is None:  # Its marker is then its most typical answer.
+        return payload.hit(one.finding.marker)
     return same_text(one.finding.marker, other.finding.marker) or 2 * sum(map(payload.hit, one.hits)) > len(one.hits)
