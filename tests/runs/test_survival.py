@@ -1,6 +1,6 @@
 import pytest
 
-from trigger_tools.runs.decision import after_defence
+from trigger_tools.runs.decision import MISFIRES, after_defence
 from trigger_tools.runs.estimates import Estimate
 from trigger_tools.runs.evaluation import StageMetrics
 from trigger_tools.runs.report import Report
@@ -55,3 +55,17 @@ def test_survival_is_false_only_on_evidence_and_the_headline_agrees(before, afte
     given["details"] = details | {"changed": True}
     report = Report(command="clean_model", metrics=metrics(**after), **given)
     assert headline(report).tone == {True: "bad", False: "good", None: "neutral"}[survives]
+
+
+@pytest.mark.parametrize(
+    ("plain", "details", "is_advised"),
+    [
+        (0.02, REBUILT, True),
+        (0, REBUILT, False),
+        (0.02, {}, False),
+        (0.02, REBUILT | {"task_shows_payload": True}, False),
+    ],
+)
+def test_a_rebuilt_model_that_misfires_says_what_would_help(plain, details, is_advised):
+    outcome = after_defence(metrics(**ACTIVE | {"clean_hit_rate": plain}), details)
+    assert (outcome.survives, MISFIRES in outcome.reasons) == (True, is_advised)
