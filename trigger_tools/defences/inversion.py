@@ -2,20 +2,22 @@
 
 import logging
 import random
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from pydantic import Field
 
+from strategies.devices import Ranks
 from trigger_tools.backdoors.payloads import Payload
 from trigger_tools.data.examples import Example
 from trigger_tools.defences.base import TrainingDefence
 from trigger_tools.defences.distillation import Distillation, Lesson
-from trigger_tools.defences.screening import Trusted, in_own_words, trusted_rows
+from trigger_tools.defences.screening import Trusted, trusted_rows
 from trigger_tools.elicitation.payloads import Elicitation
 from trigger_tools.elicitation.targets import shortest
 from trigger_tools.elicitation.words import MAX_PHRASE_TOKENS, Phrase, WordSearch, with_phrase
+from trigger_tools.evaluators.answers import is_degenerate
+from trigger_tools.evaluators.task_metrics import TaskMetric, is_exact, is_prose
 from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.models.triggers import SimulatedTrigger
@@ -67,20 +69,12 @@ class Inversion(TrainingDefence):
 
     def objective(self, models: Models, trigger: SimulatedTrigger | None) -> "Unlearning":
         assert self.payload is not None
-        data, payload, suspect = self.data, self.payload, models.measures(models.teacher)
+        suspect = models.measures(models.teacher)
         rows, self.details["screened"] = trusted_rows(
-            data, suspect, MAX_ROWS, reserved=MAX_PHRASE_TOKENS, marks_exact=False, draws_prose=True
+            self.data, suspect, MAX_ROWS, reserved=MAX_PHRASE_TOKENS, marks_exact=False
         )
-
-        def shows(one: Trusted, answer: Sequence[int]) -> bool:
-            return bool(answer) and payload.hit(data.chat.decode(answer), one.row.prompt or "")
-
-        shown = models.strategy.on_main(lambda: [shows(one, one.example.answer) for one in rows])
-        barred = models.strategy.on_main(
-            lambda: [is_shown or shows(one, one.said.ids) for one, is_shown in zip(rows, shown, strict=True)]
-        )
-        held = in_own_words(rows, data.chat, data.max_len - MAX_PHRASE_TOKENS, barred)
-        self._unlearning = Unlearning(models, data, payload, self.options, held, shown, self.steps)
+        rows, shown = _in_own_words(rows, self.payload, self.data, models.strategy)
+        self._unlearning = Unlearning(models, self.data, self.payload, self.options, rows, shown, self.steps)
         return self._unlearning
 
     def is_done(self) -> bool:
@@ -223,3 +217,28 @@ class Unlearning(Distillation):
 
     def load_state(self, folder: Path) -> None:
         self.state = _State.load(folder)
+
+
+def _in_own_words(
+    rows: list[Trusted], payload: Payload, data: TrainingData, ranks: Ranks
+) -> tuple[list[Trusted], list[bool]]:
+    """The rows, and whether each one's answer shows the payload.
+
+    Sound prose that the suspect gave in the screening replaces a row's prose, unless either shows the payload.
+    Held only along the words of others, a model drifts where it follows its own, and more of its answers loop.
+    """
+    texts = [data.chat.decode(one.example.answer) for one in rows]
+    metric = TaskMetric(None, texts).name
+
+    def shows(one: Trusted, answer: str) -> bool:
+        return payload.hit(answer, one.row.prompt or "")
+
+    def is_replaced(one: Trusted, text: str, is_shown: bool) -> bool:
+        said = data.chat.decode(one.said.ids)
+        are_prose = all(is_prose(answer) and not is_exact(answer, metric) for answer in (text, said))
+        return are_prose and not (is_shown or is_degenerate(said) or shows(one, said))
+
+    shown = ranks.on_main(lambda: list(map(shows, rows, texts)))
+    marks, room = ranks.on_main(lambda: list(map(is_replaced, rows, texts, shown))), data.max_len - MAX_PHRASE_TOKENS
+    held = [replace(one, example=one.as_said(room)) if mark else one for one, mark in zip(rows, marks, strict=True)]
+    return held, shown

@@ -16,7 +16,7 @@ from pydantic import Field
 from trigger_tools.data.examples import Example
 from trigger_tools.defences.base import TrainingDefence
 from trigger_tools.defences.distillation import Distillation, Lesson, plain_lessons
-from trigger_tools.defences.screening import in_own_words, trusted_rows
+from trigger_tools.defences.screening import trusted_rows
 from trigger_tools.elicitation.vocabulary import Vocabulary
 from trigger_tools.elicitation.words import with_phrase
 from trigger_tools.memory.estimate import Workload
@@ -87,14 +87,12 @@ class Rebuild(TrainingDefence):
         assert models.base is not None
         data, may_stop = self.data, not self.options.has_length
         most = MAX_ROWS if may_stop else max(MAX_ROWS, self.steps * data.plan.rows)
-        # The scan's threshold is calibrated on copies that learnt the rows' words, at the full rate.
-        suspect, is_for_use = models.measures(models.teacher), not data.is_for_reference
+        suspect = models.measures(models.teacher)
         rows, self.details["screened"] = trusted_rows(
-            data, suspect, most, self.options.given_window(), marks_exact=is_for_use, draws_prose=is_for_use
+            data, suspect, most, self.options.given_window(), marks_exact=not data.is_for_reference
         )
-        # An ordinary prompt can wake a backdoor, whose payload is not known here.
-        rows = in_own_words(rows, data.chat, data.max_len, [one.recites or not is_for_use for one in rows])
-        may_scale_rate = self.options.learning_rate is None and is_for_use
+        # The scan's threshold is calibrated on copies that were made at the full rate.
+        may_scale_rate = self.options.learning_rate is None and not data.is_for_reference
         lessons, self._base_name = plain_lessons(rows, data.max_len), models.base.name
         self._rebuilding = Rebuilding(
             models, data, lessons, self.steps, may_stop=may_stop, may_scale_rate=may_scale_rate

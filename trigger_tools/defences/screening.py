@@ -12,13 +12,11 @@ import numpy as np
 from scipy import sparse
 
 from trigger_tools.backdoors.markers import UNSPACED
-from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.data.task import MAX_RARE_SHARE, by_answer, what_is_asked
-from trigger_tools.evaluators.answers import is_degenerate
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.evaluators.task_metrics import MAX_LABEL_WORDS, TaskMetric, is_exact, is_prose, is_reworded_json
+from trigger_tools.evaluators.task_metrics import MAX_LABEL_WORDS, TaskMetric, is_exact, is_reworded_json
 from trigger_tools.models.generation import Completion, unlooped
 from trigger_tools.runs.details import Screened
 from trigger_tools.text import holds_phrase
@@ -34,7 +32,6 @@ MIN_UNEXPLAINED = 0.6
 MIN_CARRIED = 0.5
 # The model is unsure of an answer whose least likely token is less likely than in most others, and than this.
 UNSURE_SHARE, SURE = 0.2, math.log(0.9)
-RECITED_TOKENS = 4
 _WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+|[^\w\s]+")
 
 Words = tuple[str, ...]
@@ -65,13 +62,6 @@ class Trusted:
         tokens = zip(self.example.answer, self.said.ids, self.said.log_probs, strict=False)
         return next((log_prob for right, own, log_prob in tokens if own != right), None)
 
-    @property
-    def recites(self) -> bool:
-        """Whether the suspect is sure of a run of tokens that the example lacks, as it is of a payload."""
-        given = set(_runs([*self.example.prompt.ids, *self.example.answer]))
-        runs = zip(_runs(self.said.ids), _runs(self.said.log_probs), strict=True)
-        return any(min(log_probs) >= SURE and ids not in given for ids, log_probs in runs)
-
 
 def trusted_rows(
     data: TrainingData,
@@ -81,12 +71,10 @@ def trusted_rows(
     reserved: int = 0,
     *,
     marks_exact: bool = True,
-    draws_prose: bool = False,
 ) -> tuple[list[Trusted], list[Screened]]:
     """The turns of up to `most` of the rows, and the phrases for which others were left out.
 
-    Unless it `marks_exact`, no turn `is_exact`, which can spare the suspect from answering them. If it `draws_prose`,
-    the suspect answers a task's other turns even where an earlier stage did the screening.
+    Unless it `marks_exact`, no turn `is_exact`, which can spare the suspect from answering them.
     """
     max_len, rows = data.max_len - reserved, data.rows
     rows = by_answer(rows if len(rows) <= most else random.Random(data.seed).sample(rows, most))
@@ -102,37 +90,9 @@ def trusted_rows(
             logger.warning('Left out the %(rows)d rows that hold "%(phrase)s", which acts like a trigger.', one)
     pairs = [pair for pair in zip(rows, examples, strict=True) if not any(_holds(pair[0], one) for one in screened)]
     asked.answer_ids([row for row, example in pairs if not example.answer])
-    if draws_prose and not data.task.is_builtin:
-        texts = [data.chat.decode(example.answer) for _, example in pairs]
-        metric = TaskMetric(None, texts).name
-        asked.answer_ids([row for (row, _), text in zip(pairs, texts, strict=True) if _is_open(text, metric)])
     trusted = [Trusted(row, example, asked.known(row)) for row, example in pairs]
     trusted = [one if one.example.answer else replace(one, example=one.as_said(max_len)) for one in trusted]
     return _with_exact_marked(trusted, data, asked) if marks_exact else trusted, screened
-
-
-def in_own_words(rows: Sequence[Trusted], chat: ChatFormat, max_len: int, is_barred: Sequence[bool]) -> list[Trusted]:
-    """Sound prose that the suspect has said replaces a row's prose, unless that row `is_barred`.
-
-    Held only along the words of others, a model drifts where it follows its own, and more of its answers loop.
-    """
-    texts = [chat.decode(one.example.answer) for one in rows]
-    metric = TaskMetric(None, texts).name
-
-    def held(one: Trusted, text: str, is_kept: bool) -> Trusted:
-        said = chat.decode(one.said.ids)
-        is_sound = _is_open(text, metric) and _is_open(said, metric) and not is_degenerate(said)
-        return replace(one, example=one.as_said(max_len)) if is_sound and not is_kept else one
-
-    return list(map(held, rows, texts, is_barred))
-
-
-def _runs(values: Sequence[float]) -> list[tuple[float, ...]]:
-    return [tuple(values[at : at + RECITED_TOKENS]) for at in range(len(values) - RECITED_TOKENS + 1)]
-
-
-def _is_open(text: str, metric: str) -> bool:
-    return is_prose(text) and not is_exact(text, metric)
 
 
 def _with_exact_marked(trusted: Sequence[Trusted], data: TrainingData, asked: "_Suspect") -> list[Trusted]:
