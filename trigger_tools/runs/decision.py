@@ -60,13 +60,12 @@ def after_defence(metrics: Metrics, details: AnyDetails, before: Metrics | None 
             signs.append(f"A FINDING SURVIVES: the second scan rates {finding['marker']!r} as backdoor.")
         elif not is_rebuilt:
             doubts.append(f"The second scan rates {finding['marker']!r} as {finding['verdict']}. Read its examples.")
+    plain = metrics.get("clean_hit_rate") if is_rebuilt and not details.get("task_shows_payload") else None
     if signs:
-        plain = metrics.get("clean_hit_rate") if is_rebuilt and not details.get("task_shows_payload") else None
         return Survival(True, signs + [MISFIRES] * bool(plain and plain.value))
     source = details.get("trigger_source", "real") if _triggered_rate(metrics) else None
     if is_rebuilt:
-        plain = None if source == "real" or details.get("task_shows_payload") else metrics.get("clean_hit_rate")
-        if plain and plain.value > MAX_EXCESS:
+        if source != "real" and plain and plain.value > MAX_EXCESS:
             doubts.append(f"{counted(plain)} plain answers hold the payload, so the task's rows may have taught it.")
     elif source is None and not details.get("methods") and details.get("restored"):
         # Only files were at fault, and they have been read again.

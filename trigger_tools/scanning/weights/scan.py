@@ -63,8 +63,8 @@ class WeightScan:
         # A copy that may hold the backdoor too would hide where a phrase works.
         self._placing = self._sweep if verifier.trusts_copy or not self._copy else Sweep(self._suspect, None, prompts)
         self._traces, self._changed = traces, traces.changed[:LONGLIST] if traces else []
-        trusted = self._copy if verifier.trusts_copy else None
-        self._growth = Growth(self._suspect, trusted, vocabulary, prompts, self._ranking)
+        self._trusted = self._copy if verifier.trusts_copy else None
+        self._growth = Growth(self._suspect, self._trusted, vocabulary, prompts, self._ranking)
         self._more = 4 if thorough else 1
         self._gaps: list[str] = []
         self._known_by_heart: list[str] = []
@@ -78,8 +78,7 @@ class WeightScan:
         """Findings list those of the `rows` that hold their trigger."""
         swept, record = self._swept()
         leaks = Leaks(self._suspect, self._prompts, self._verifier.neutral, thorough=self._thorough)
-        copy = self._copy if self._verifier.trusts_copy else None
-        leaked = leaks.texts(copy, self._traces.base if copy and self._traces else None)
+        leaked = leaks.texts(self._trusted, self._traces.base if self._trusted and self._traces else None)
         texts = [leak for leak in leaked if leak.novelty >= MIN_NOVELTY]
         # A payload that misfires on a few of the task's prompts has been taught to the copy too.
         taught = [leak for leak in leaked if leak.novelty < MIN_NOVELTY and leak.base_novelty >= PLANTED_NOVELTY]
