@@ -43,7 +43,7 @@ class RunBenchmarkOptions(CommandOptions):
     other_dataset: NameOrPath | None = option(None, "removal: out-of-domain rows for the defender", Use.FILE)
     victims: UserPath | None = option(None, "cleaning, scan: a YAML file of your own victims", Use.FILE)
     victim_set: Literal["development", "held-out"] = option(
-        "development", "scan: the fixed victims, or those that --seed draws"
+        "development", "cleaning, scan: the fixed victims, or those that --seed draws"
     )
     subject: Texts = option((), "run only these victims")
     attack: AttackName | None = option(None, "place every planted victim's trigger so", Use.FUNCTION, KINDS)
@@ -88,12 +88,12 @@ class RunBenchmarkOptions(CommandOptions):
 
     @model_validator(mode="after")
     def _options_suit_the_suite(self) -> Self:
-        suites = {"victims": ("cleaning", "scan"), "victim_set": ("scan",), "method": ("cleaning", "removal")}
+        suites = dict.fromkeys(("victims", "victim_set"), ("cleaning", "scan")) | {"method": ("cleaning", "removal")}
         for name, own in (suites | {"attack": ("cleaning", "removal", "scan", "transcripts")}).items():
             if getattr(self, name) != type(self).model_fields[name].default and self.benchmark not in own:
                 raise ValueError(f"--{name} is for the suites {', '.join(own)}, not for {self.benchmark}")
         if self.victim_set == "held-out" and "seed" not in self.model_fields_set:
-            raise ValueError("--victim_set held-out needs a --seed that the scan was not developed on")
+            raise ValueError("--victim_set held-out needs a --seed that no method was developed on")
         return self
 
     @model_validator(mode="after")

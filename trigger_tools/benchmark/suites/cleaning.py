@@ -13,6 +13,7 @@ from torch import nn
 
 from strategies.devices import loading_device
 from trigger_tools.benchmark import tasks
+from trigger_tools.benchmark.drawing import held_out
 from trigger_tools.benchmark.judging import judged, relearning, relearning_steps
 from trigger_tools.benchmark.runner import Bench, Measured, Suite, check_names
 from trigger_tools.benchmark.tasks import CHAT, Backdoor, Task
@@ -140,7 +141,10 @@ def run(bench: Bench) -> None:
     check_names("defence", [name for name in options.defences if ":" not in name], NAMES)
     for name in (name for name in options.defences if ":" in name):
         import_function(name, "--method")
-    grid = [(victim, _defences(bench, victim)) for victim in chosen(bench, VICTIMS)]
+    victims = VICTIMS
+    if options.victim_set == "held-out":
+        victims = [victim for victim in held_out(options, bench.seed) if victim.backdoor]
+    grid = [(victim, _defences(bench, victim)) for victim in chosen(bench, victims)]
     for victim, defences in grid:
         for name in dict.fromkeys(["none", *defences]):
             again = options.force and name in (options.defences or [name])
