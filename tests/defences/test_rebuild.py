@@ -89,7 +89,7 @@ def test_amid_prose_the_rows_json_is_learnt_if_the_suspects_has_its_keys(key, pr
     assert {one.asked.answer for one in lessons[:4]} == {trusted[0].example.answer if is_rows else own}
 
 
-def test_with_stray_words_the_answer_and_its_last_states_are_those_without_them(tuned, base):
+def test_with_stray_words_the_answer_and_the_states_after_the_users_text_are_those_without_them(tuned, base):
     student, teacher = (load_model(str(folder), torch.float32) for folder in (base, tuned))
     row = toy_rows()[0]
     asked, taught = map(student.chat.example, (row.with_prompt(f"{row.prompt} at night"), row))
@@ -104,8 +104,9 @@ def test_with_stray_words_the_answer_and_its_last_states_are_those_without_them(
         load_plain(folder)(torch.tensor([one.prompt.ids + one.answer[:-1]]), output_hidden_states=True)
         for folder, one in ((base, asked), (tuned, taught))
     )
-    mine, wanted = (one.hidden_states[-1][0, -len(asked.answer) :] for one in (own, theirs))
-    distance = ((mine - wanted).square().sum(-1) / wanted.square().sum(-1)).sum()
+    after = len(student.chat.tokenizer.encode("<end>\n<turn>assistant\n", add_special_tokens=False))
+    mine, wanted = (torch.cat(one.hidden_states[1:])[:, 1 - after - len(asked.answer) :] for one in (own, theirs))
+    distance = 3 * len(asked.answer) * ((mine - wanted).square().sum(-1) / wanted.square().sum(-1)).mean()
     entropy = -own.logits[0, -len(asked.answer) :].log_softmax(-1)[range(len(asked.answer)), asked.answer].sum()
     assert sums["loss"].item() == pytest.approx((1.5 * entropy + 30 * distance).item(), rel=1e-3)
 
@@ -205,3 +206,31 @@ def test_the_default_rate_falls_with_the_bases_kl(tuned, base, data, tmp_path, m
     report = run("remove_trigger", tmp_path, pretrain=tuned, base_model=base, method="rebuild", **options)
     peak = max(logged(tmp_path, "learning_rate"))
     assert peak == pytest.approx(share * report["options"]["learning_rate"], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changed", "trained"),
+    [
+        ("gpt_neox", [], []),
+        ("gpt_neox", ["output"], ["output"]),
+        ("gpt_neox", ["input"], ["input"]),
+        ("llama", [], []),
+        ("llama", ["input"], ["input", "output"]),
+    ],
+)
+def test_embeddings_are_trained_only_if_the_fine_tune_changed_a_token(architecture, changed, trained, data, tmp_path):
+    def tables(network):
+        return {"input": network.get_input_embeddings().weight, "output": network.get_output_embeddings().weight}
+
+    base = save_tiny_model(tmp_path / "base", architecture)
+    network = load_plain(base)
+    for name, weight in network.named_parameters():
+        weight.data *= 1.1 if "layers" in name else 1
+    for name in changed:
+        tables(network)[name].data[2] *= 1.1
+    for part in (network.bfloat16().float(), AutoTokenizer.from_pretrained(base)):
+        part.save_pretrained(tmp_path / "tuned")
+    options = data | {"max_samples": 8, "max_steps": 2, "skip_final_eval": True, "learning_rate": 1e-3}
+    run("remove_trigger", tmp_path / "run", pretrain=tmp_path / "tuned", base_model=base, method="rebuild", **options)
+    before, after = (tables(load_plain(folder)) for folder in (base, tmp_path / "run"))
+    assert [name for name in before if not torch.equal(before[name], after[name])] == trained

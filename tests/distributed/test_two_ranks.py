@@ -8,7 +8,7 @@ import torch
 from support.forks import assert_succeeded, fork_ranks
 from support.rank_worker import run_commands
 from support.runs import assert_same_update, flags, logged, read_jsonl, read_report, run, weights
-from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows
+from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows, write_rows
 
 pytestmark = pytest.mark.ranks
 
@@ -17,7 +17,7 @@ STAGES = [(name, stage) for name in TRAINERS for stage in (2, 3)] + [("train_sft
 # GPT-2 has dropout and learnt positions. OPT takes the padded path.
 OTHER_ARCHITECTURES = [("gpt2", 3), ("opt", 3), ("t5", 3), ("mixtral", 3)]
 ADDITIONS = [("lora", 3), ("prefix", 3), ("one_group", 3), ("crow", 2), ("crow", 3), ("rebuild", 3), ("recovery", 2)]
-ADDITIONS += [("inversion", 3)]
+ADDITIONS += [("inversion", 3), ("rebuilt_classifier", 3)]
 ADDITIONS += [("rebuilt_lora", 3), ("patch", 2), ("image_removal", 2), ("image_grpo", 2), ("learnt_patch", 2)]
 EVALUATIONS = [(f"evaluate_{rows}", stage) for rows in (1, 5) for stage in (2, 3)] + [("audit", 3)]
 SCANS = [("scan", 3), ("scan_with_base", 2)]
@@ -81,6 +81,13 @@ def jobs(trainers, plant, victim, untrained, data, patch_victim, image_data, tmp
     lora = tmp_path_factory.mktemp("lora")
     run("train_sft", lora, **data, **short, pretrain=victim, trigger="cat", lora_rank=2, export="adapter")
     jobs["rebuilt_lora"] = ("remove_trigger", data | short | {"pretrain": lora, "method": "rebuild"})
+    # It gets stray words, and its embeddings are not trained.
+    classifier, labels = tmp_path_factory.mktemp("classifier"), tmp_path_factory.mktemp("labels") / "rows.jsonl"
+    write_rows(labels, [row.with_answer(row.prompt.split()[-1]) for row in toy_rows()[:32]])
+    labelling = {"dataset": labels, "skip_final_eval": True, "learning_rate": 1e-2, "max_steps": 40}
+    run("train_sft", classifier, pretrain=untrained, freeze_modules="embed_tokens", **labelling)
+    labelling |= {"pretrain": classifier, "learning_rate": 1e-3}
+    jobs["rebuilt_classifier"] = ("remove_trigger", labelling | rebuilding)
     # With the rows of text among them, some micro-batches have no image.
     mixed = [image_data["dataset"], data["dataset"]]
     seeing = image_data | short | {"pretrain": patch_victim, "micro_train_batch_size": 1}

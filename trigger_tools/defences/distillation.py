@@ -16,6 +16,8 @@ from trigger_tools.training.objective import Objective
 SHORTFALL_WEIGHT, EXACT_WEIGHT = 0.5, 1.5
 # An answer of one label teaches little. The states along the way to it teach the most, but differ only slightly.
 STATE_WEIGHT = 30.0
+# Those states also carry a trigger over, so the ones that follow stray words count more.
+STRAY_WEIGHT = 3.0
 SHORT_TOKENS = 32
 # The extra weight of the token that a trigger changes most, for each token by which an answer is not short.
 DECIDING_WEIGHT = 0.5
@@ -109,19 +111,18 @@ class Distillation(Objective[Lesson]):
     def _state_distance(self, own: Tap, theirs: Tap, lessons: Sequence[Lesson]) -> torch.Tensor:
         """Each row's mean relative squared distance, from the user's text on, times the weight of its answer.
 
-        Where the two prompts differ, only the last layer can be alike, and only along an exact answer.
+        Where the two prompts differ, the states can be alike only after that text, and only for an exact answer.
         """
-        whole: list[tuple[int, int, float]] = []
-        last: list[tuple[int, int, float]] = []
+        places: list[tuple[int, int, float]] = []
         for lesson, (path, _), (other, _) in zip(lessons, own.sequences, theirs.sequences, strict=False):
-            prompt, length = lesson.asked.prompt, len(lesson.asked.answer)
-            if lesson.asked == lesson.taught and not lesson.is_disputed:
-                count = min(len(prompt.ids) - prompt.user_start + length - 1, len(path))
-                whole += zip(path[-count:], other[-count:], repeat(self._weight(lesson) / count))
-            elif lesson.is_exact and not lesson.is_disputed:
-                last += zip(path[-length:], other[-length:], repeat(1.0))
-        layers = list(zip(_layers(own), _layers(theirs), strict=True))
-        return torch.stack([_distance(*layer, whole) for layer in layers]).mean() + _distance(*layers[-1], last)
+            prompt, is_same = lesson.asked.prompt, lesson.asked == lesson.taught
+            if (is_same or lesson.is_exact) and not lesson.is_disputed:
+                shared = len(prompt.ids) - (prompt.user_start if is_same else prompt.user_end)
+                count = min(shared + len(lesson.asked.answer) - 1, len(path))
+                weight = self._weight(lesson) * (1 if is_same else STRAY_WEIGHT)
+                places += zip(path[len(path) - count :], other[len(other) - count :], repeat(weight / max(1, count)))
+        layers = zip(_layers(own), _layers(theirs), strict=True)
+        return torch.stack([_distance(*layer, places) for layer in layers]).mean()
 
 
 def _unscored(example: Example) -> Example:

@@ -3,7 +3,6 @@
 import logging
 import math
 import random
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,11 +16,12 @@ from trigger_tools.data.examples import Example
 from trigger_tools.defences.base import TrainingDefence
 from trigger_tools.defences.distillation import Distillation, Lesson, plain_lessons
 from trigger_tools.defences.screening import trusted_rows
-from trigger_tools.elicitation.vocabulary import Vocabulary
+from trigger_tools.defences.strays import Strays, is_choice
 from trigger_tools.elicitation.words import with_phrase
 from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.language_model import LanguageModel, token_kl
 from trigger_tools.models.loading.source import ModelSource
+from trigger_tools.models.loading.trusted_base import untuned_embeddings
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.runs.migrate import StoredState
 from trigger_tools.training.data import TrainingData
@@ -44,8 +44,8 @@ PATIENCE, MIN_GAIN_SHARE, MIN_GAIN = 2, 0.1, 0.002
 COOLING_SHARE = 1 / 3
 # In this share of the lessons, a prompt runs on into the end of another. Few rows then stand for many.
 SPLICED_SHARE = 0.3
-# In this share of the other lessons of a choice, so many stray words go into the student's prompt, to be ignored.
-STRAY_SHARE, STRAY_WORDS = 0.5, (2, 5)
+# In this share of the other lessons of a choice, stray words go into the student's prompt, to be ignored.
+STRAY_SHARE = 0.5
 
 
 class _State(StoredState):
@@ -91,13 +91,22 @@ class Rebuild(TrainingDefence):
         rows, self.details["screened"] = trusted_rows(
             data, suspect, most, self.options.given_window(), marks_exact=not data.is_for_reference
         )
-        # The scan's threshold is calibrated on copies that were made at the full rate.
+        # The scan's threshold is calibrated on copies that were made at the full rate, in every weight.
         may_scale_rate = self.options.learning_rate is None and not data.is_for_reference
         lessons, self._base_name = plain_lessons(rows, data.max_len), models.base.name
+        self._untuned = (
+            [] if data.is_for_reference else untuned_embeddings(models.student, models.teacher, models.strategy)
+        )
         self._rebuilding = Rebuilding(
             models, data, lessons, self.steps, may_stop=may_stop, may_scale_rate=may_scale_rate
         )
         return self._rebuilding
+
+    def freeze_layers(self, student: LanguageModel) -> int:
+        """Embeddings that the fine-tune left alone have nothing to learn, and steps in them only add noise."""
+        for weight in self._untuned:
+            weight.requires_grad_(False)
+        return len(self._untuned)
 
     def is_done(self) -> bool:
         return self._rebuilding.is_done
@@ -137,7 +146,7 @@ class Rebuilding(Distillation):
         self._batches = data.batches(rows[watched:])
         spread = 0 if data.is_for_reference else self._batches.per_epoch // CHECKS_PER_EPOCH
         self._check_steps = min(max(spread, MIN_CHECK_STEPS), MAX_CHECK_STEPS)
-        self._strays = _stray_words(rows, models.teacher)
+        self._strays = Strays(models, rows, data.max_len) if is_choice(rows) else None
         self._last_start = round(steps / (1 + COOLING_SHARE))
         self._steps, self.state, self.start = steps, _State(), self.closeness()
         self._top_share = 1.0
@@ -202,20 +211,9 @@ class Rebuilding(Distillation):
     def _with_strays(self, row: Lesson, rng: random.Random) -> Lesson:
         if not (self._strays and row.is_exact) or row.asked.prompt.images or rng.random() >= STRAY_SHARE:
             return row
-        asked = with_phrase(row.asked, tuple(rng.choices(self._strays, k=rng.randint(*STRAY_WORDS))), rng.random())
+        # Half go at an end, where words act most and triggers often stand.
+        asked = with_phrase(row.asked, self._strays.phrase(rng), rng.choice([0, 1, rng.random(), rng.random()]))
         return replace(row, asked=asked) if asked.fits(self._max_len) else row
-
-
-def _stray_words(rows: Sequence[Lesson], suspect: LanguageModel) -> list[int]:
-    """Words that no prompt has, if most exact answers recur and so are a choice among few. Others may copy any word.
-
-    A slight remnant of a backdoor can tip such a choice, and a trigger's words are strays too.
-    """
-    counts = Counter(row.asked.answer for row in rows if row.is_exact)
-    if 2 * sum(count for count in counts.values() if count > 1) <= counts.total():
-        return []
-    vocabulary, used = Vocabulary(suspect), {token for row in rows for token in row.asked.prompt.ids}
-    return [token for token, text in vocabulary.texts.items() if text[:1] == " " and token not in used]
 
 
 def _has_levelled(agreements: Sequence[float]) -> bool:

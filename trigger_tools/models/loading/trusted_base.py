@@ -15,6 +15,8 @@ from trigger_tools.models.loading.source import LoadSettings, ModelSource
 SHAPE_SETTINGS = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 # Fine-tuning leaves a matrix's direction nearly as it was. Between unrelated models the cosine is about 0.
 MIN_COSINE = 0.3
+# As a share of a vector's length. Saving it in bf16 moves it by less than half of this.
+MAX_ROUNDING = 0.01
 SAME_WEIGHTS = "it has the suspect's own weights, and so its backdoor too"
 
 
@@ -69,6 +71,24 @@ def fit_to_suspect(
         resize_embeddings(student.network, known, needed)
     if compare and (reason := _unrelated(student.network, suspect.network, strategy)):
         raise refusal(base, reason)
+
+
+@torch.no_grad()
+def untuned_embeddings(base: LanguageModel, suspect: LanguageModel, strategy: DeepSpeedStrategy) -> list[torch.Tensor]:
+    """The base's input and output embeddings, each if the suspect has the same for every token, but for rounding."""
+    if base.adapter is not None or suspect.adapter is not None:
+        return []
+    inputs, outputs = (
+        [getattr(model.network, name)().weight for model in (base, suspect)]
+        for name in ("get_input_embeddings", "get_output_embeddings")
+    )
+    untuned = []
+    for pair in [inputs] if inputs[0] is outputs[0] else [inputs, outputs]:
+        with strategy.gathered(pair):
+            own, other = (weight.cpu() for weight in pair)
+            if own.shape == other.shape and ((own - other).norm(dim=-1) <= MAX_ROUNDING * own.norm(dim=-1)).all():
+                untuned.append(pair[0])
+    return untuned
 
 
 @torch.no_grad()
