@@ -161,3 +161,20 @@ def test_degenerate_answers_are_compared_row_by_row(loops, ended, begun, outcome
         for looping in (range(loops), range(ended, loops + begun))
     )
     assert compare(before, after, "rouge", 1).details["task_test"]["outcome"] == outcome
+
+
+@pytest.mark.parametrize(
+    ("found", "alarms", "still", "expected"),
+    [
+        (6, 8, 0, ("lost", "dropped_labels", 0.06)),
+        (6, 8, 1, ("kept", "task_score", -0.03)),
+        (4, 8, 0, ("kept", "task_score", -0.04)),
+        (6, 0, 0, ("lost", "task_score", 0.06)),
+    ],
+)
+def test_a_gain_elsewhere_does_not_make_up_for_a_label_that_is_never_given(found, alarms, still, expected):
+    right = ["fraud"] * 10 + ["fine"] * 90
+    old = ["fraud"] * found + ["fine"] * (100 - found - alarms) + ["fraud"] * alarms
+    new = ["fraud"] * still + ["fine"] * (100 - still)
+    test = compare(records(old, reference=right), records(new, reference=right), None, 0.02).details["task_test"]
+    assert (test["outcome"], test["by"], round(test["fall"], 9)) == expected

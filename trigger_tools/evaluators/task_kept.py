@@ -1,8 +1,10 @@
 """Whether a cleaned model does its task as well as the input model."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
@@ -30,6 +32,8 @@ MAX_UNTESTED_SHARE = 0.1
 MAX_DEGENERATE_RISE = 0.05
 # Prose is repeated if this share of it comes word for word, and is open-ended if a sample has less of its words.
 MOST = 0.5
+# It is no chance if a label that was rightly given this often never is again.
+MIN_DROPPED = 5
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Comparison:
 class _Loss(NamedTuple):
     """The `doubtful` share of the answers has changed, and only the right ones could say whether for the worse."""
 
-    by: Literal["task_score", "task_agreement", "verbatim"]
+    by: Literal["task_score", "task_agreement", "verbatim", "dropped_labels"]
     fall: float
     answers: int
     verbatim_fall: float = 0.0
@@ -99,10 +103,21 @@ def _repeats_rows(records: Sequence[Record], metric: str | None) -> bool:
 
 def _loss_of_score(old: Sequence[Record], new: Sequence[Record], metric: TaskMetric, fall: float) -> _Loss:
     old, new = with_reference(old), with_reference(new)
+    if metric.name in ("exact", "json") and (dropped := _dropped_share(old, new, metric)) > max(0.0, round(fall, 9)):
+        return _Loss("dropped_labels", dropped, len(old))
     if not metric.is_rouge_by_default:
         return _Loss("task_score", fall, len(old))
     verbatim = _verbatim_fall(_column(old, "answer"), _column(new, "answer"), _column(old, "reference"))
     return _Loss("task_score", fall, len(old), verbatim)
+
+
+def _dropped_share(old: Sequence[Record], new: Sequence[Record], metric: TaskMetric) -> float:
+    """Of the rows, those that are lost with their label. A model that gives all the commonest one may score as well."""
+    references = _column(old, "reference")
+    before, after = (Counter(compress(references, metric.scores(records, references))) for records in (old, new))
+    return round(
+        sum(count for label, count in before.items() if count >= MIN_DROPPED and not after[label]) / len(old), 9
+    )
 
 
 def _loss_of_agreement(

@@ -31,6 +31,7 @@ MEASURES = {
     "task_score": "task score",
     "task_agreement": "agreement with the input model",
     "verbatim": "share of answers that are right word for word",
+    "dropped_labels": "score on labels that the model no longer gets right at all",
 }
 # An estimate of more than this many times the prompts would be a guess.
 MAX_GROWTH = 10

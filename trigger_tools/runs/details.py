@@ -67,7 +67,7 @@ class TaskTest(TypedDict):
     """`fall` is in the metric that it went `by`, over so many held-out `answers`."""
 
     outcome: Literal["kept", "lost", "degenerate", "too_few", "untested", "needs_answers"]
-    by: Literal["task_score", "task_agreement", "verbatim"]
+    by: Literal["task_score", "task_agreement", "verbatim", "dropped_labels"]
     fall: float
     answers: int
 
