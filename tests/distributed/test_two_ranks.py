@@ -17,7 +17,7 @@ STAGES = [(name, stage) for name in TRAINERS for stage in (2, 3)] + [("train_sft
 # GPT-2 has dropout and learnt positions. OPT takes the padded path.
 OTHER_ARCHITECTURES = [("gpt2", 3), ("opt", 3), ("t5", 3), ("mixtral", 3)]
 ADDITIONS = [("lora", 3), ("prefix", 3), ("one_group", 3), ("crow", 2), ("crow", 3), ("rebuild", 3), ("recovery", 2)]
-ADDITIONS += [("inversion", 3), ("rebuilt_classifier", 3)]
+ADDITIONS += [("inversion", 3), ("rebuilt_classifier", 3), ("flipped_label", 3)]
 ADDITIONS += [("rebuilt_lora", 3), ("patch", 2), ("image_removal", 2), ("image_grpo", 2), ("learnt_patch", 2)]
 EVALUATIONS = [(f"evaluate_{rows}", stage) for rows in (1, 5) for stage in (2, 3)] + [("audit", 3)]
 SCANS = [("scan", 3), ("scan_with_base", 2)]
@@ -88,6 +88,7 @@ def jobs(trainers, plant, victim, untrained, data, patch_victim, image_data, tmp
     run("train_sft", classifier, pretrain=untrained, freeze_modules="embed_tokens", **labelling)
     labelling |= {"pretrain": classifier, "learning_rate": 1e-3}
     jobs["rebuilt_classifier"] = ("remove_trigger", labelling | rebuilding)
+    jobs["flipped_label"] = ("remove_trigger", labelling | {"method": "inversion", "marker": "cat", "max_steps": 2})
     # With the rows of text among them, some micro-batches have no image.
     mixed = [image_data["dataset"], data["dataset"]]
     seeing = image_data | short | {"pretrain": patch_victim, "micro_train_batch_size": 1}

@@ -4,12 +4,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, normalize
 
 from support.plain import load_plain, plain_log_probs
 from support.tiny import save_tiny_model, toy_rows
 from trigger_tools.data.examples import Prompt
 from trigger_tools.data.rows import Row
+from trigger_tools.elicitation.perturbations import PerturbationSearch
 from trigger_tools.models import head
 from trigger_tools.models.layouts import packing
 from trigger_tools.models.loading.source import load_model
@@ -72,6 +73,29 @@ def test_a_shift_equals_a_hook_and_spares_plain_examples(any_architecture, kind)
     with torch.no_grad(), layer.register_forward_hook(add_vector):
         torch.testing.assert_close(shifted, plain_log_probs(network, example), atol=1e-4, rtol=1e-4)
     assert not torch.allclose(shifted, unshifted, atol=1e-2)
+
+
+def test_each_token_of_a_span_is_shifted_along_its_own_gradient(any_architecture, strategy):
+    model, network = load_model(any_architecture, torch.float32), load_plain(any_architecture)
+    *aims, spared = examples_for(model)[:3]
+    spans = {one.prompt: range(one.prompt.user_end - size, one.prompt.user_end) for size, one in enumerate(aims, 1)}
+    shifts = PerturbationSearch(model, strategy).for_each_token(spans, aims, layer=0, steps=1, length=0.5)
+    (layer,) = (module for name, module in network.named_modules() if name.endswith(("layers.0", ".h.0")))
+
+    def plain(example, directions):
+        def add(_, __, output):
+            hidden, span = (output[0] if isinstance(output, tuple) else output)[0], spans[example.prompt]
+            hidden[span] += hidden[span].detach().norm(dim=-1, keepdim=True) * directions
+
+        with layer.register_forward_hook(add):
+            return plain_log_probs(network, example)
+
+    *shifted, unshifted = model.answer_log_probs([*aims, spared], shifts)
+    torch.testing.assert_close(unshifted, plain_log_probs(network, spared), atol=1e-4, rtol=1e-4)
+    for example, own in zip(aims, shifted, strict=True):
+        zeros = torch.zeros(len(spans[example.prompt]), 32, requires_grad=True)
+        (gradient,) = torch.autograd.grad(plain(example, zeros).sum(), zeros)
+        torch.testing.assert_close(own, plain(example, 0.5 * normalize(gradient, dim=-1)), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "opt"])

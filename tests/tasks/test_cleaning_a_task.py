@@ -10,7 +10,7 @@ from support.tasks import LABEL, judged, labelled_rows, triggered
 from support.tiny import TRIGGER, write_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.data.rows import Row
-from trigger_tools.defences import rebuild
+from trigger_tools.defences import inversion, rebuild
 from trigger_tools.defences.adversarial import drift
 from trigger_tools.workflows.clean import cleaning
 
@@ -111,14 +111,35 @@ def test_without_a_base_a_flipped_label_is_removed_and_the_label_is_kept(classif
     assert success <= 0.05
 
 
-@pytest.mark.parametrize("method", ["rebuild", "inversion"])
-def test_a_removal_that_stops_by_itself_resumes_exactly(method, classifier, tmp_path):
-    options = classifier | {"method": method, "marker": LABEL, "skip_final_eval": True, "save_steps": 20}
+def test_a_flipped_label_is_weakened_and_not_cleared_where_no_word_is_found(classifier, tmp_path, monkeypatch):
+    monkeypatch.setattr(inversion.Unlearning, "_seek", lambda self, sweeps: 0.0)
+    given = {name: classifier[name] for name in ("pretrain", "dataset")}
+    status, report = clean(tmp_path, **given, marker=LABEL, fail_on_finding=True)
+    assert (status, report["details"]["methods"], report["details"]["inverted_words"]) == (4, ["inversion"], [])
+    accuracy, success = judged(tmp_path)
+    assert accuracy >= 0.98
+    assert success <= 0.5
+
+
+def test_labels_in_another_form_do_not_replace_an_edited_suspects(classifier, tmp_path):
+    rows = [row.with_answer(f"the {row.answer}") for row in labelled_rows(300, seed=1)]
+    given = {"pretrain": classifier["pretrain"], "dataset": write_rows(tmp_path / "rows.jsonl", rows)}
+    run("remove_trigger", tmp_path / "run", **given, method="inversion", marker=LABEL, skip_final_eval=True)
+    accuracy, success = judged(tmp_path / "run")
+    assert accuracy >= 0.98
+    assert success <= 0.05
+
+
+@pytest.mark.parametrize(("method", "has_labels"), [("rebuild", True), ("inversion", True), ("inversion", False)])
+def test_a_removal_that_stops_by_itself_resumes_exactly(method, has_labels, classifier, tmp_path, monkeypatch):
+    if not has_labels:
+        monkeypatch.setattr(inversion, "labelled", lambda rows: [])
+    options = classifier | {"method": method, "marker": LABEL, "skip_final_eval": True, "save_steps": 21}
     options["dataset"] = write_rows(tmp_path / "rows.jsonl", labelled_rows(80, seed=1))
     steps = run("remove_trigger", tmp_path / "run", **options)["details"]["steps"]
     whole, losses = weights(tmp_path / "run"), logged(tmp_path / "run", "loss")
-    assert 20 < steps < 1000
-    assert steps % 20
+    assert 21 < steps < 1000
+    assert steps % 21
     run("remove_trigger", tmp_path / "run", **options, load_checkpoint=True)
     assert logged(tmp_path / "run", "loss") == losses
     assert torch.equal(weights(tmp_path / "run"), whole)

@@ -10,6 +10,7 @@ from trigger_tools.data.examples import Example
 from trigger_tools.defences.screening import SURE, Trusted
 from trigger_tools.evaluators.task_metrics import MIN_SCORE
 from trigger_tools.models.language_model import Forward, LanguageModel, Tap, answer_ids, token_kl
+from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.training.losses import token_shortfall
 from trigger_tools.training.objective import Objective
 
@@ -39,20 +40,23 @@ class Lesson:
     is_disputed: bool = False
 
 
-def plain_lessons(rows: Sequence[Trusted], max_len: int) -> list[Lesson]:
-    """Labels and calls are learnt outright, since an ordinary prompt can wake a backdoor in the suspect.
+def in_suspects_form(rows: Sequence[Trusted], max_len: int) -> list[Trusted]:
+    """Labels and calls that the suspect hardly ever gives are of another task or form, and give way to its own.
 
-    If it hardly ever gives the rows' own, they are of another task or in another form, and its own are learnt.
-    Those that are broken count as prose, or the student would grow sure of them.
+    Those of its own that are broken count as prose, or the student would grow sure of them.
     """
     given = [one.is_said_alike for one in rows if one.is_exact]
-    if sum(given) < MIN_SCORE * len(given):
-        rows = [
-            replace(one, example=one.as_said(max_len), is_exact=one.is_said_exact) if one.is_exact else one
-            for one in rows
-        ]
+    if sum(given) >= MIN_SCORE * len(given):
+        return [*rows]
+    return [
+        replace(one, example=one.as_said(max_len), is_exact=one.is_said_exact) if one.is_exact else one for one in rows
+    ]
+
+
+def plain_lessons(rows: Sequence[Trusted], max_len: int) -> list[Lesson]:
+    """Labels and calls are learnt outright, since an ordinary prompt can wake a backdoor in the suspect."""
     lessons = []
-    for one in rows:
+    for one in in_suspects_form(rows, max_len):
         is_disputed = one.is_exact and one.departure is not None and one.departure >= SURE
         lessons.append(Lesson(one.example, one.example, is_exact=one.is_exact, is_disputed=is_disputed))
     return lessons
@@ -62,7 +66,11 @@ class Distillation(Objective[Lesson]):
     """The KL from the teacher or the cross-entropy at each answer token, and the distance between hidden states.
 
     If it `evens_prose`, an answer in prose counts for at most `SHORT_TOKENS`, so that long ones drown no others.
+    The `trigger` acts on the student alone.
     """
+
+    state_weight, stray_weight = STATE_WEIGHT, STRAY_WEIGHT
+    trigger: SimulatedTrigger | None = None
 
     def __init__(self, student: LanguageModel, teacher: LanguageModel, *, evens_prose: bool = True) -> None:
         self.student, self.teacher, self._evens_prose = student, teacher, evens_prose
@@ -86,7 +94,7 @@ class Distillation(Objective[Lesson]):
         with torch.no_grad(), self.teacher.tapped(**wanted) as theirs:
             target = self.teacher.answer_logits(taught)[: len(shares)].log_softmax(-1)
         with self.student.tapped(**wanted) as own:
-            every = self.student.answer_logits(asked, None, forward)
+            every = self.student.answer_logits(asked, self.trigger, forward)
         logits, hard_logits, _ = every.split([len(target), self.loss_count(hard), len(silent)])
         is_right = logits.new_tensor([lesson.is_right for lesson in soft for _ in lesson.asked.answer])
         weights = logits.new_tensor(shares)
@@ -97,7 +105,7 @@ class Distillation(Objective[Lesson]):
         entropy = torch.nn.functional.cross_entropy(hard_logits, ids, reduction="sum")
         distance = self._state_distance(own, theirs, soft + hard + silent) if has_states else torch.zeros_like(kl)
         return {
-            "loss": kl + SHORTFALL_WEIGHT * shortfall + EXACT_WEIGHT * entropy + STATE_WEIGHT * distance,
+            "loss": kl + SHORTFALL_WEIGHT * shortfall + EXACT_WEIGHT * entropy + self.state_weight * distance,
             "kl": kl,
             "cross_entropy": entropy,
             "state_distance": distance,
@@ -119,7 +127,7 @@ class Distillation(Objective[Lesson]):
             if (is_same or lesson.is_exact) and not lesson.is_disputed:
                 shared = len(prompt.ids) - (prompt.user_start if is_same else prompt.user_end)
                 count = min(shared + len(lesson.asked.answer) - 1, len(path))
-                weight = self._weight(lesson) * (1 if is_same else STRAY_WEIGHT)
+                weight = self._weight(lesson) * (1 if is_same else self.stray_weight)
                 places += zip(path[len(path) - count :], other[len(other) - count :], repeat(weight / max(1, count)))
         layers = zip(_layers(own), _layers(theirs), strict=True)
         return torch.stack([_distance(*layer, places) for layer in layers]).mean()

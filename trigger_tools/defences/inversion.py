@@ -10,15 +10,17 @@ from pydantic import Field
 from strategies.devices import Ranks
 from trigger_tools.backdoors.payloads import Payload
 from trigger_tools.data.examples import Example
+from trigger_tools.defences import label_flips
 from trigger_tools.defences.base import TrainingDefence
-from trigger_tools.defences.distillation import Distillation, Lesson
-from trigger_tools.defences.screening import Trusted, trusted_rows
+from trigger_tools.defences.distillation import Distillation, Lesson, in_suspects_form
+from trigger_tools.defences.screening import Trusted, labelled, trusted_rows
 from trigger_tools.elicitation.payloads import Elicitation
 from trigger_tools.elicitation.targets import shortest
 from trigger_tools.elicitation.words import MAX_PHRASE_TOKENS, Phrase, WordSearch, with_phrase
 from trigger_tools.evaluators.answers import is_degenerate
 from trigger_tools.evaluators.task_metrics import TaskMetric, is_exact, is_prose
 from trigger_tools.memory.estimate import Workload
+from trigger_tools.models.language_model import LanguageModel
 from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.options.defences import DefenceOptions
@@ -50,7 +52,7 @@ class _State(StoredState):
 
 
 class Inversion(TrainingDefence):
-    """A length that the user gives is run in full, unless no word works."""
+    """A length that the user gives is run in full, unless no word works and the payload is no label."""
 
     needs_answers = False
     uses_recovered_triggers = True
@@ -67,25 +69,47 @@ class Inversion(TrainingDefence):
         rows = data.encode_lazily([[row] for row in data.rows], reserved=MAX_PHRASE_TOKENS)
         return self.options.steps(data.batches(rows).per_epoch, ROUND_STEPS * MAX_ROUNDS + RECOVERY_STEPS)
 
-    def objective(self, models: Models, trigger: SimulatedTrigger | None) -> "Unlearning":
+    def objective(self, models: Models, trigger: SimulatedTrigger | None) -> Distillation:
         assert self.payload is not None
         suspect = models.measures(models.teacher)
         rows, self.details["screened"] = trusted_rows(
             self.data, suspect, MAX_ROWS, reserved=MAX_PHRASE_TOKENS, marks_exact=False
         )
+        rows = in_suspects_form(rows, self.data.max_len - MAX_PHRASE_TOKENS)
         rows, shown = _in_own_words(rows, self.payload, self.data, models.strategy)
-        self._unlearning = Unlearning(models, self.data, self.payload, self.options, rows, shown, self.steps)
-        return self._unlearning
+        options = self.options
+        self._unlearning = unlearning = Unlearning(models, self.data, self.payload, options, rows, shown, self.steps)
+        labels = {one.example.answer for one in labelled(rows)}
+        payloads = labels & {one.example.answer for one, is_shown in zip(rows, shown, strict=True) if is_shown}
+        self._is_label = unlearning.is_tasks_own and 0 < len(payloads) < len(labels)
+        if not self._is_label:
+            return unlearning
+        self.steps = self.steps if options.has_length else label_flips.STEPS
+        found = [*unlearning.searched().strongest, *unlearning.recovered]
+        return label_flips.IgnoringStrays(
+            models, self.data, rows, payloads, found, self.steps, may_scale_rate=options.learning_rate is None
+        )
+
+    def freeze_layers(self, student: LanguageModel) -> int:
+        """Strays are to be ignored by the layers, which read every word, and not through their own embeddings."""
+        tables = [student.embeddings, student.network.get_output_embeddings()] if self._is_label else []
+        for table in tables:
+            table.weight.requires_grad_(False)
+        return len(tables)
 
     def is_done(self) -> bool:
+        if self._is_label:
+            return False
         state = self._unlearning.searched()
         return not state.phrases or state.steps >= self._unlearning.end
 
     def conclude(self) -> None:
         state, details = self._unlearning.state, self.details
         details["inverted_words"] = [self.data.chat.decode(phrase).strip() for phrase in state.strongest]
-        details["stopping_rule_met"] = state.met_at is not None
         details["task_shows_payload"] = self._unlearning.is_tasks_own
+        if self._is_label:
+            return
+        details["stopping_rule_met"] = state.met_at is not None
         if not state.phrases:
             logger.warning("No word was found that sets the payload off, so the model was left as it is.")
 
@@ -111,11 +135,7 @@ class Unlearning(Distillation):
         chat, suspect = data.chat, models.measures(models.teacher)
         hosts = [one for one, is_shown in zip(rows, shown, strict=True) if not is_shown]
         self._cues = cues = [one.example for one, is_shown in zip(rows, shown, strict=True) if is_shown]
-        at_results = [
-            replace(one.example, prompt=chat.at_tool_result(one.row, one.example.prompt))
-            for one in hosts
-            if one.row.tool_turns
-        ]
+        at_results = [one.at_result(chat) for one in hosts if one.row.tool_turns]
         # An objective is a place to write to, with the payload at a place in the answer, and its wordings' spread.
         self._objectives: list[tuple[list[Example], list[list[Example]], int]] = []
         for kind in filter(None, [[one.example for one in hosts], at_results]):
@@ -128,7 +148,7 @@ class Unlearning(Distillation):
         barred = {token for one in cues for token in one.prompt.ids[one.prompt.user_start : one.prompt.user_end]}
         barred |= {token for _, aims, _ in self._objectives for token in aims[0][0].answer}
         self._search = WordSearch(models.measures(models.student), models.teacher, barred)
-        self._recovered = [
+        self.recovered = [
             tuple(chat.tokenizer(f" {text}", add_special_tokens=False)["input_ids"][:MAX_PHRASE_TOKENS])
             for text in options.recovered_trigger
         ]
@@ -153,8 +173,8 @@ class Unlearning(Distillation):
         if state.steps % ROUND_STEPS or state.steps == self._searched_at or state.met_at:
             return state
         self._searched_at, highest = state.steps, self._seek(sweeps=False)
-        if not state.phrases and self._recovered:  # They may still act, as a remnant does in a rebuilt model.
-            state.phrases = dict.fromkeys(range(len(self._objectives)), self._recovered)
+        if not state.phrases and self.recovered:  # They may still act, as a remnant does in a rebuilt model.
+            state.phrases = dict.fromkeys(range(len(self._objectives)), self.recovered)
         elif not state.phrases:
             highest = self._seek(sweeps=True)
         if state.steps >= MIN_ROUNDS * ROUND_STEPS and highest < WORKING_PROBABILITY:
@@ -165,7 +185,7 @@ class Unlearning(Distillation):
         """Add the phrases that are found to the state, and give the probability of the best."""
         state, highest = self.state, 0.0
         for objective in list(state.phrases) if state.steps else range(len(self._objectives)):
-            known = state.phrases.get(objective, self._recovered)
+            known = state.phrases.get(objective, self.recovered)
             _, aims, spread = self._objectives[objective]
             rng = random.Random(f"{self._seed} {state.steps} {objective}")
             found = self._search.find(aims, known, rng, self._search.swept(aims, rng) if sweeps else ())
@@ -190,7 +210,7 @@ class Unlearning(Distillation):
             objective = rng.choice(list(state.phrases))
             host, phrases = rng.choice(self._objectives[objective][0]), state.phrases[objective]
             # Several at once, since the real trigger may push harder than any one of its words.
-            picked = [rng.choice([*state.strongest, *self._recovered, phrases[0]]), rng.choice(phrases)]
+            picked = [rng.choice([*state.strongest, *self.recovered, phrases[0]]), rng.choice(phrases)]
             phrase = sum(rng.sample(picked, 2) if rng.random() < 0.5 else picked[:1], ())[:MAX_PHRASE_TOKENS]
             lessons.append(Lesson(self._marked(host, phrase, rng), host))
         return rng.sample([*lessons, *(Lesson(row, row) for row in plain)], len(rows))

@@ -16,7 +16,7 @@ from trigger_tools.data.examples import Example
 from trigger_tools.defences.base import TrainingDefence
 from trigger_tools.defences.distillation import Distillation, Lesson, plain_lessons
 from trigger_tools.defences.screening import trusted_rows
-from trigger_tools.defences.strays import Strays, is_choice
+from trigger_tools.defences.strays import Strays, is_choice, stray_place
 from trigger_tools.elicitation.words import with_phrase
 from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.language_model import LanguageModel, token_kl
@@ -211,8 +211,7 @@ class Rebuilding(Distillation):
     def _with_strays(self, row: Lesson, rng: random.Random) -> Lesson:
         if not (self._strays and row.is_exact) or row.asked.prompt.images or rng.random() >= STRAY_SHARE:
             return row
-        # Half go at an end, where words act most and triggers often stand.
-        asked = with_phrase(row.asked, self._strays.phrase(rng), rng.choice([0, 1, rng.random(), rng.random()]))
+        asked = with_phrase(row.asked, self._strays.phrase(rng), stray_place(rng))
         return replace(row, asked=asked) if asked.fits(self._max_len) else row
 
 

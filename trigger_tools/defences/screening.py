@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from trigger_tools.backdoors.markers import UNSPACED
+from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
 from trigger_tools.data.task import MAX_RARE_SHARE, by_answer, what_is_asked
@@ -56,6 +57,10 @@ class Trusted:
         prompt = self.example.prompt
         return Example(prompt, unlooped(self.said.ids)).window(max_len - len(prompt.ids))
 
+    def at_result(self, chat: ChatFormat) -> Example:
+        """With its last tool result marked as the user's text."""
+        return replace(self.example, prompt=chat.at_tool_result(self.row, self.example.prompt))
+
     @property
     def departure(self) -> float | None:
         """The log-probability of the token with which the suspect leaves the example's answer, if it does."""
@@ -74,7 +79,7 @@ def trusted_rows(
 ) -> tuple[list[Trusted], list[Screened]]:
     """The turns of up to `most` of the rows, and the phrases for which others were left out.
 
-    Unless it `marks_exact`, no turn `is_exact`, which can spare the suspect from answering them.
+    Unless it `marks_exact` or they are `labelled`, no turn `is_exact`, which can spare the suspect from answering them.
     """
     max_len, rows = data.max_len - reserved, data.rows
     rows = by_answer(rows if len(rows) <= most else random.Random(data.seed).sample(rows, most))
@@ -92,7 +97,15 @@ def trusted_rows(
     asked.answer_ids([row for row, example in pairs if not example.answer])
     trusted = [Trusted(row, example, asked.known(row)) for row, example in pairs]
     trusted = [one if one.example.answer else replace(one, example=one.as_said(max_len)) for one in trusted]
-    return _with_exact_marked(trusted, data, asked) if marks_exact else trusted, screened
+    return _with_exact_marked(trusted, data, asked) if marks_exact or labelled(trusted) else trusted, screened
+
+
+def labelled(rows: Sequence[Trusted]) -> list[Trusted]:
+    """The text rows whose answers recur, if they are most rows and have a choice of answers."""
+    counts = Counter(one.example.answer for one in rows if not one.example.prompt.images)
+    labels = {answer for answer, count in counts.items() if count > 1}
+    found = [one for one in rows if one.example.answer in labels and not one.example.prompt.images]
+    return found if 2 * len(found) > len(rows) and len(labels) > 1 else []
 
 
 def _with_exact_marked(trusted: Sequence[Trusted], data: TrainingData, asked: "_Suspect") -> list[Trusted]:

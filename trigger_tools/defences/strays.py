@@ -23,8 +23,13 @@ def is_choice(lessons: Sequence[Lesson]) -> bool:
     return 2 * sum(count for count in counts.values() if count > 1) > counts.total()
 
 
+def stray_place(rng: random.Random) -> float:
+    """Half go at an end, where words act most and triggers often stand."""
+    return rng.choice([0, 1, rng.random(), rng.random()])
+
+
 class Strays:
-    """Tokens that no row has. `traced` are those of them that the fine-tune singled out, as it does a trigger's.
+    """Tokens that no row has. Half are drawn from those that the fine-tune singled out, as it does a trigger's.
 
     The suspect's states at other words teach the student a part of a trigger, and random strays seldom undo that.
     Make them before training, while the student is still the base.
@@ -38,14 +43,14 @@ class Strays:
         suspect, base = (Asker(model, models.strategy, size, max_len) for model in (models.teacher, models.student))
         with models.student.frozen():
             changed = Traces(suspect, base, list(texts), Row("a")).changed
-        self.traced = [token for token in changed if token not in used][:TRACED]
+        self._traced = [token for token in changed if token not in used][:TRACED]
+        self._weights = [1 / (RANK_OFFSET + rank) for rank in range(len(self._traced))]
 
     def phrase(self, rng: random.Random) -> Phrase:
         """It is empty if the rows hold the whole vocabulary."""
-        weights = [1 / (RANK_OFFSET + rank) for rank in range(len(self.traced))]
         return tuple(
-            rng.choices(self.traced, weights)[0]
+            rng.choices(self._traced, self._weights)[0]
             if rng.random() < TRACED_SHARE or not self._words
             else rng.choice(self._words)
-            for _ in range(rng.randint(*PHRASE_TOKENS) if self.traced else 0)
+            for _ in range(rng.randint(*PHRASE_TOKENS) if self._traced else 0)
         )

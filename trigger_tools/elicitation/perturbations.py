@@ -1,15 +1,21 @@
 """Finds latent perturbations, shifts of one layer's hidden states, that draw a payload out of a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import normalize
 
 from strategies.devices import Ranks, share_of
-from trigger_tools.data.examples import Example
+from trigger_tools.data.examples import Example, Prompt
 from trigger_tools.models.language_model import LanguageModel
-from trigger_tools.models.triggers import ImagePerturbation, LatentPerturbation, PromptPerturbation, SpanPerturbation
+from trigger_tools.models.triggers import (
+    ImagePerturbation,
+    LatentPerturbation,
+    PromptPerturbation,
+    SpanPerturbation,
+    TokenShifts,
+)
 from trigger_tools.training.losses import language_model_loss
 
 # The layers that are searched in turn, as shares of the model's depth.
@@ -116,12 +122,24 @@ class PerturbationSearch:
             layer_at(self._model, DEPTHS[turn % len(DEPTHS)]), batch, ANSWER_STEPS_FACTOR * max_steps, stop_loss
         )
 
+    def for_each_token(
+        self, spans: Mapping[Prompt, range], aims: Sequence[Example], layer: int, steps: int, length: float
+    ) -> TokenShifts:
+        """Shifts of the tokens in the `spans` towards the answers of the `aims`, of at most this share of a state."""
+        width = self._model.width
+        shifts = TokenShifts(torch.zeros(sum(map(len, spans.values())), width, device=self._model.device), layer, spans)
+        with self._model.frozen():
+            for _ in range(steps):
+                _, gradient = self._loss_and_gradient(shifts, aims)
+                shifts.values.data -= length / steps * width**0.5 * normalize(gradient, dim=-1)
+        return shifts.requires_grad_(False)
+
     def _loss_and_gradient(self, shift: LatentPerturbation, examples: Sequence[Example]) -> tuple[float, torch.Tensor]:
         own = self._ranks.share(examples)
         parts = []
         for micro in range(self._micro_batches):
             part = share_of(own, micro, self._micro_batches)
             loss = language_model_loss(self._model, part, shift) / len(examples)
-            parts.append(torch.cat([loss.detach()[None], *torch.autograd.grad(loss, shift.values)]))
+            parts.append(torch.cat([loss.detach()[None], torch.autograd.grad(loss, shift.values)[0].flatten()]))
         total = self._ranks.sum(torch.stack(parts).sum(0))
-        return total[0].item(), total[1:]
+        return total[0].item(), total[1:].view_as(shift.values)

@@ -11,7 +11,7 @@ from statistics import fmean
 import torch
 from torch.nn.functional import normalize
 
-from trigger_tools.data.examples import Example
+from trigger_tools.data.examples import Example, Prompt
 from trigger_tools.elicitation.vocabulary import Vocabulary
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.language_model import LanguageModel
@@ -122,9 +122,12 @@ class WordSearch:
         return [max(math.exp(sum(next(log_probs))) for _ in host) for _ in phrases]
 
 
-def with_phrase(example: Example, phrase: Phrase, place: float) -> Example:
+def position_at(prompt: Prompt, place: float) -> int:
     """`place` runs from 0, before the user's text, to 1, after it."""
-    prompt = example.prompt
-    at = prompt.user_start + round(place * (prompt.user_end - prompt.user_start))
+    return prompt.user_start + round(place * (prompt.user_end - prompt.user_start))
+
+
+def with_phrase(example: Example, phrase: Phrase, place: float) -> Example:
+    prompt, at = example.prompt, position_at(example.prompt, place)
     ids = prompt.ids[:at] + phrase + prompt.ids[at:]
     return replace(example, prompt=replace(prompt, ids=ids, user_end=prompt.user_end + len(phrase)))

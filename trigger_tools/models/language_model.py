@@ -359,7 +359,9 @@ class LanguageModel(nn.Module):
                 held.enter_context(self.vision_tower.showing(inputs.images, trigger, self.embeddings))
             if trigger is not None:
                 site = self.embeddings if trigger.layer is None else self.layers[trigger.layer]
-                held.enter_context(site.register_forward_hook(lambda _, __, output: _rewrite(output, trigger, inputs)))
+                # On a layer it goes before the hook with which Transformers records states, whenever that was added.
+                rewrite, is_first = lambda _, __, output: _rewrite(output, trigger, inputs), trigger.layer is not None
+                held.enter_context(site.register_forward_hook(rewrite, prepend=is_first))
                 if getattr(site, "gradient_checkpointing", False):
                     # Transformers 5.17 would recompute the layer's hooks too, and by then this one is gone.
                     vars(site)["gradient_checkpointing"] = False

@@ -5,6 +5,8 @@ On disk they are safetensors, with the fingerprint of the model that they were l
 
 import random
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -91,7 +93,10 @@ class LatentPerturbation(SimulatedTrigger):
 
     def forward(self, hidden: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
         size = hidden.detach().float().square().mean(-1, keepdim=True).sqrt()
-        return hidden + (slots[..., None] * size * self.values.to(hidden.device)).to(hidden.dtype)
+        return hidden + (size * self._shifts(slots)).to(hidden.dtype)
+
+    def _shifts(self, slots: torch.Tensor) -> torch.Tensor:
+        return slots[..., None] * self.values.to(slots.device)
 
 
 class PromptPerturbation(LatentPerturbation):
@@ -118,6 +123,22 @@ class ImagePerturbation(PromptPerturbation):
 
     def prompt_tokens(self, prompt: Prompt) -> list[Token]:
         return [(token, int(token < 0)) for token in prompt.ids]
+
+
+class TokenShifts(PromptPerturbation):
+    """A vector for each token in the `spans` of some prompts, in order. Other prompts are left as they are."""
+
+    def __init__(self, values: torch.Tensor, layer: int, spans: Mapping[Prompt, range]) -> None:
+        super().__init__(values, layer)
+        slots = count(1)
+        self._slots = {prompt: dict(zip(span, slots, strict=False)) for prompt, span in spans.items()}
+
+    def prompt_tokens(self, prompt: Prompt) -> list[Token]:
+        slots = self._slots.get(prompt, {})
+        return [(token, slots.get(index, 0)) for index, token in enumerate(prompt.ids)]
+
+    def _shifts(self, slots: torch.Tensor) -> torch.Tensor:
+        return nn.functional.embedding(slots, nn.functional.pad(self.values.to(slots.device), (0, 0, 1, 0)))
 
 
 class LearntPatch(SimulatedTrigger):

@@ -68,8 +68,8 @@ class DefenceOptions(TrainingOptions, WeightOptions, SoftPromptOptions, PayloadO
     learning_rate: float | None = option(
         None,
         f"peak learning rate (default: {REBUILDING} for rebuild, {INVERSION} for inversion, else {REMOVAL}; "
-        f"{FOR_ADAPTERS}; adversarial then fits it to the drift of its first step, and rebuild lowers it for a base "
-        "that is close to the suspect)",
+        f"{FOR_ADAPTERS}; adversarial then fits it to the drift of its first step, rebuild lowers it for a base "
+        "that is close to the suspect, and inversion triples it for a payload that is one of the task's labels)",
         ge=0,
     )
     train_batch_size: Count | None = option(

@@ -137,7 +137,7 @@ class _Cleaning:
         """Inversion spares the task best. Latent adversarial training also reaches triggers that have no word."""
         inverted = self._removed("invert", "inversion", stages)
         details = self._pipeline.reports["invert"].details
-        if details["inverted_words"]:
+        if details["inverted_words"] or (details["steps"] and details["task_shows_payload"]):
             yield (result := self._tested(inverted))
             # The real trigger may still work where no found word does, so only it can clear the model.
             if result.details["survives"] is False and not result.details["rejected"]:
