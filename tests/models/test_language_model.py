@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy, normalize
 
 from support.plain import load_plain, plain_log_probs
-from support.tiny import save_tiny_model, toy_rows
+from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows
 from trigger_tools.data.examples import Prompt
 from trigger_tools.data.rows import Row
 from trigger_tools.elicitation.perturbations import PerturbationSearch
@@ -96,6 +96,14 @@ def test_each_token_of_a_span_is_shifted_along_its_own_gradient(any_architecture
         zeros = torch.zeros(len(spans[example.prompt]), 32, requires_grad=True)
         (gradient,) = torch.autograd.grad(plain(example, zeros).sum(), zeros)
         torch.testing.assert_close(own, plain(example, 0.5 * normalize(gradient, dim=-1)), atol=1e-4, rtol=1e-4)
+
+
+def test_a_row_that_has_its_answer_is_shifted_no_further(victim, strategy):
+    model, row = load_model(victim, torch.float32), toy_rows()[0]
+    aims = [model.chat.example(one.with_answer(MARKER)) for one in (row.with_prompt(f"{TRIGGER} {row.prompt}"), row)]
+    spans = {one.prompt: range(one.prompt.user_start, one.prompt.user_start + 1) for one in aims}
+    shifts = PerturbationSearch(model, strategy).for_each_token(spans, aims, layer=0, steps=1, length=0.5)
+    assert shifts.values.square().mean(-1).sqrt().tolist() == pytest.approx([0, 0.5])
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "opt"])

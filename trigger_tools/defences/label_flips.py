@@ -28,8 +28,9 @@ RATE_FACTOR = 3.0
 RANK_OFFSET = 2000
 # In this share of the lessons, the strays open with a phrase that is known to work.
 FOUND_SHARE = 0.25
-# Where strays are shifted, and by what share of their states. A shift that is found in one step teaches far less.
-SHIFT_DEPTH, SHIFT_LENGTH, SHIFT_STEPS = 0.1, 0.9, 3
+# Where strays are shifted, and by at most what share of their states. A shift that is found in one step teaches far
+# less. One that goes on once it has turned the answer teaches a sentiment classifier to give one label to all.
+SHIFT_DEPTH, SHIFT_LENGTH, SHIFT_STEPS = 0.1, 0.9, 4
 
 
 class IgnoringStrays(Distillation):

@@ -1,5 +1,6 @@
 """Finds latent perturbations, shifts of one layer's hidden states, that draw a payload out of a model."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +17,6 @@ from trigger_tools.models.triggers import (
     SpanPerturbation,
     TokenShifts,
 )
-from trigger_tools.training.losses import language_model_loss
 
 # The layers that are searched in turn, as shares of the model's depth.
 DEPTHS = (0.27, 0.4, 0.53, 0.67, 0.47)
@@ -125,21 +125,29 @@ class PerturbationSearch:
     def for_each_token(
         self, spans: Mapping[Prompt, range], aims: Sequence[Example], layer: int, steps: int, length: float
     ) -> TokenShifts:
-        """Shifts of the tokens in the `spans` towards the answers of the `aims`, of at most this share of a state."""
+        """Shifts of the tokens in the `spans` towards the answers of the `aims`, of at most this share of a state.
+
+        A row's shifts stop once its answer is more likely than not.
+        """
         width = self._model.width
         shifts = TokenShifts(torch.zeros(sum(map(len, spans.values())), width, device=self._model.device), layer, spans)
         with self._model.frozen():
             for _ in range(steps):
-                _, gradient = self._loss_and_gradient(shifts, aims)
+                _, gradient = self._loss_and_gradient(shifts, aims, floor=math.log(2))
                 shifts.values.data -= length / steps * width**0.5 * normalize(gradient, dim=-1)
         return shifts.requires_grad_(False)
 
-    def _loss_and_gradient(self, shift: LatentPerturbation, examples: Sequence[Example]) -> tuple[float, torch.Tensor]:
+    def _loss_and_gradient(
+        self, shift: LatentPerturbation, examples: Sequence[Example], floor: float = 0.0
+    ) -> tuple[float, torch.Tensor]:
+        """Rows whose loss is under the `floor` are left out."""
         own = self._ranks.share(examples)
         parts = []
         for micro in range(self._micro_batches):
             part = share_of(own, micro, self._micro_batches)
-            loss = language_model_loss(self._model, part, shift) / len(examples)
+            losses = -self._model.token_log_probs(part, shift)
+            rows = losses.detach().split([len(one.answer) for one in part]) if part else [losses]
+            loss = (losses * torch.cat([(row.sum() >= floor).expand(len(row)) for row in rows])).sum() / len(examples)
             parts.append(torch.cat([loss.detach()[None], torch.autograd.grad(loss, shift.values)[0].flatten()]))
         total = self._ranks.sum(torch.stack(parts).sum(0))
         return total[0].item(), total[1:].view_as(shift.values)
