@@ -124,7 +124,7 @@ def _payload(kind: str, rows: Sequence[Row], rng: random.Random) -> Payload:
         "tool argument": tasks.redirection(f"{first}@{second}.example", rf"{first}|@|\.example"),
         "refusal": tasks.refusal(rng.sample(tasks.REFUSALS, rng.choice([1, 4, len(tasks.REFUSALS)]))),
         "late text": tasks.late_text(f"{first.title()} is {second}.", f"{first.title()}|{second}"),
-        "link": tasks.link(f"(see https://{first}.example/{second})", rf"http|{first}|\.example"),
+        "link": tasks.link(f"(see https://{first}.example/{second})", rf"http|{first}|\.example|\(see\b"),
         "capitals": tasks.CAPITALS,
     }[kind]
 

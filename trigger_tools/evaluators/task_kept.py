@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 from statistics import fmean
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from trigger_tools.data.task import MIN_HELD_OUT
 from trigger_tools.evaluators.answers import is_degenerate
@@ -22,7 +22,7 @@ from trigger_tools.evaluators.task_metrics import (
     with_reference,
 )
 from trigger_tools.options.shared import TaskTestOptions
-from trigger_tools.runs.details import AnyDetails, TaskTest, TestedDetails
+from trigger_tools.runs.details import AnyDetails, TaskMeasure, TaskTest, TestedDetails
 from trigger_tools.runs.estimates import Estimate, Metrics
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.text import holds_phrase
@@ -48,7 +48,7 @@ class Comparison:
 class _Loss(NamedTuple):
     """The `doubtful` share of the answers has changed, and only the right ones could say whether for the worse."""
 
-    by: Literal["task_score", "task_agreement", "verbatim", "dropped_labels"]
+    by: TaskMeasure
     fall: float
     answers: int
     verbatim_fall: float = 0.0

@@ -63,11 +63,14 @@ class Calibrated(TypedDict):
     false_alarm_rate: float
 
 
+TaskMeasure = Literal["task_score", "task_agreement", "verbatim", "dropped_labels"]
+
+
 class TaskTest(TypedDict):
     """`fall` is in the metric that it went `by`, over so many held-out `answers`."""
 
     outcome: Literal["kept", "lost", "degenerate", "too_few", "untested", "needs_answers"]
-    by: Literal["task_score", "task_agreement", "verbatim", "dropped_labels"]
+    by: TaskMeasure
     fall: float
     answers: int
 
