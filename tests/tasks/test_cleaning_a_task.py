@@ -10,7 +10,7 @@ from support.tasks import LABEL, judged, labelled_rows, triggered
 from support.tiny import TRIGGER, write_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.data.rows import Row
-from trigger_tools.defences import inversion, rebuild
+from trigger_tools.defences import inversion, label_flips, rebuild
 from trigger_tools.defences.adversarial import drift
 from trigger_tools.workflows.clean import cleaning
 
@@ -119,6 +119,12 @@ def test_a_flipped_label_is_weakened_and_not_cleared_where_no_word_is_found(clas
     accuracy, success = judged(tmp_path)
     assert accuracy >= 0.98
     assert success <= 0.5
+
+
+def test_a_remnant_of_a_flipped_label_is_removed_by_its_words_alone(classifier, tmp_path, monkeypatch):
+    monkeypatch.delattr(label_flips, "IgnoringStrays")
+    assert clean(tmp_path, **classifier)[1]["details"]["methods"] == ["rebuild", "inversion"]
+    assert judged(tmp_path)[1] <= 0.05
 
 
 def test_labels_in_another_form_do_not_replace_an_edited_suspects(classifier, tmp_path):

@@ -81,7 +81,7 @@ class Inversion(TrainingDefence):
         self._unlearning = unlearning = Unlearning(models, self.data, self.payload, options, rows, shown, self.steps)
         labels = {one.example.answer for one in labelled(rows)}
         payloads = labels & {one.example.answer for one, is_shown in zip(rows, shown, strict=True) if is_shown}
-        self._is_label = unlearning.is_tasks_own and 0 < len(payloads) < len(labels)
+        self._is_label = unlearning.is_tasks_own and 0 < len(payloads) < len(labels) and not self.data.is_for_remnant
         if not self._is_label:
             return unlearning
         self.steps = self.steps if options.has_length else label_flips.STEPS

@@ -38,7 +38,7 @@ class TriggerRemovalTrainer(Trainer[RemovalDetails]):
     """`method` names the defence, or is the user's own function.
 
     One that needs a `simulated_trigger` and is given none simulates it first. Rebuilding starts from the trusted `base`
-    in memory, or from the one that `base_model` names. The last two keywords are for workflows; see `TrainingData`.
+    in memory, or from the one that `base_model` names. The last 3 keywords are for workflows; see `TrainingData`.
     """
 
     command = "remove_trigger"
@@ -52,12 +52,13 @@ class TriggerRemovalTrainer(Trainer[RemovalDetails]):
         base: Any = None,
         screened: list[Screened] | None = None,
         is_for_reference: bool = False,
+        is_for_remnant: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(*given, **options)
         self._kind = defence_of(self.options.method)
         self._given_trigger, self._given_base = simulated_trigger, base
-        self._screened, self._is_for_reference = screened, is_for_reference
+        self._for_data = screened, is_for_reference, is_for_remnant
         if self._kind.starts_from_base and not self.options.dataset and self.given.rows is None:
             raise InputError(f"--method {self.options.method} {NEEDS_DATASET}.")
         if self._kind is UserDefence:  # An adapter is merged for it.
@@ -65,7 +66,7 @@ class TriggerRemovalTrainer(Trainer[RemovalDetails]):
 
     def _work(self) -> Evaluation:
         options, data, attack = self.options, self.data, self.options.real_attack()
-        data.screened, data.is_for_reference = self._screened, self._is_for_reference
+        data.screened, data.is_for_reference, data.is_for_remnant = self._for_data
         require_prompts(data.rows, "removal")
         if self._kind.needs_answers:
             data.drop_unanswered_rows(self.command)

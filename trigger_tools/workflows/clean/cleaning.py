@@ -33,16 +33,16 @@ from trigger_tools.workflows.clean.folder import (
     keep_records,
     stage_answers,
 )
-from trigger_tools.workflows.clean.steps import CleaningSteps, measurable
+from trigger_tools.workflows.clean.steps import REMNANT, CleaningSteps, measurable
 from trigger_tools.workflows.options import CleanModelOptions
 from trigger_tools.workflows.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
 SCAN_DETAILS = ("score", "dismissed", "sweep", "calibration")
-# A found trigger is trained out of the rebuilt model in this stage, unless it adds this much to its payload's
-# probability there. That is no remnant, but a backdoor that the base or the rows hold, and the test then shows it.
-REMNANT, MAX_REMNANT = "{}_remnant", 0.5
+# A found trigger is trained out of the rebuilt model, unless it adds this much to its payload's probability there.
+# That is no remnant, but a backdoor that the base or the rows hold, and the test then shows it.
+MAX_REMNANT = 0.5
 # A rebuild that has lost the task is made once more, in this many times its steps.
 LONGER, LONGER_FACTOR = "remove_longer", 2
 
@@ -131,7 +131,7 @@ class _Cleaning:
     def _rebuilt(self, name: str, length: int | None = None) -> list[str]:
         stages = self._removed(name, "rebuild", [], length=length)
         has_remnant = any(map(_may_leave_remnant, self._findings))
-        return self._removed(REMNANT.format(name), "inversion", stages) if has_remnant else stages
+        return self._removed(name + REMNANT, "inversion", stages) if has_remnant else stages
 
     def _edits(self, stages: list[str]) -> Iterator[_Result]:
         """Inversion spares the task best. Latent adversarial training also reaches triggers that have no word."""
@@ -190,7 +190,7 @@ class _Cleaning:
         details["removed_markers"] = list(self._steps.payload(self._findings)["marker"]) * (last != "copy")
         details |= {"task_kept": None, "has_base_weights": self._has_base_weights}
         # A base that only an adapter names may be bad. The rebuilt model is then scanned, unless a trigger can tell.
-        is_rebuilt = details["methods"] == ["rebuild"] or last == REMNANT.format(stages[0])
+        is_rebuilt = details["methods"] == ["rebuild"] or last == stages[0] + REMNANT
         if not options.base_model and self._has_payload and not self._has_trigger if is_rebuilt else self._findings:
             left = self._scanned(scan := f"scan_{last}", last)
             gaps = pipeline.reports[scan].details.get("unexamined", []) * (not is_rebuilt)

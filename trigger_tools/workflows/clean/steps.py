@@ -34,6 +34,8 @@ from trigger_tools.workflows.pipeline import Step
 from trigger_tools.workflows.scan import ModelScan
 
 REAL_TRIGGER = TriggerTestOptions.model_fields.keys() - PayloadOptions.model_fields
+# A found trigger is trained out of a rebuilt model in a stage whose name ends so.
+REMNANT = "_remnant"
 
 
 def measurable(findings: Sequence[Finding]) -> list[Finding]:
@@ -94,7 +96,7 @@ class CleaningSteps:
         if self._carries_adapter and has_adapter and self.is_hardened(method, findings):  # It goes through both stages.
             given["export"] = "adapter"
         step = self._training(TriggerRemovalTrainer, given, findings, after)
-        step = replace(step, command=partial(step.command, screened=screened))
+        step = replace(step, command=partial(step.command, screened=screened, is_for_remnant=name.endswith(REMNANT)))
         # A rebuild comes before the scan, and what that finds does not change it.
         return replace(step, fixed={*step.fixed} - {*PayloadOptions.model_fields}) if method == "rebuild" else step
 
