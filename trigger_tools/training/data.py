@@ -29,7 +29,7 @@ class TrainingData:
         self.screened: list[Screened] | None = None
         # A scan's reference must share the suspect's doubts and mistakes.
         self.is_for_reference = False
-        # A rebuilt model has had its stray words. More of them cost it a part of its task, and remove no more.
+        # A rebuilt model has had its stray words. More of them cost it a part of its task, and remove little more.
         self.is_for_remnant = False
         self._details = TrainingDetails()
         self._fitter: Fitter | None = None
