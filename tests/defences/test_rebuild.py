@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from trigger_tools.defences import distillation, rebuild, screening
 from trigger_tools.defences.distillation import Distillation, Lesson, plain_lessons
 from trigger_tools.models.generation import Completion
 from trigger_tools.models.loading.source import load_model
+from trigger_tools.options.learning_rates import REBUILDING
 from trigger_tools.trainers.removal import TriggerRemovalTrainer
 
 FAST = {"learning_rate": 5e-3, "max_steps": 120}
@@ -194,18 +196,36 @@ def test_the_scans_copy_counts_every_token_alike(tuned, base, data, tmp_path, mo
     monkeypatch.setattr(rebuild, "SPLICED_SHARE", 0)
     monkeypatch.setattr(distillation, "SHORT_TOKENS", 3)
     options = data | {"max_samples": 8, "max_steps": 1, "skip_final_eval": True, "save_path": str(tmp_path)}
-    TriggerRemovalTrainer(str(tuned), is_for_reference=True, base_model=str(base), method="rebuild", **options).run()
+    TriggerRemovalTrainer(str(tuned), purpose="reference", base_model=str(base), method="rebuild", **options).run()
     assert logged(tmp_path, "kl") == pytest.approx([mean_kl(tuned, base)], rel=1e-3)
 
 
 @pytest.mark.parametrize(("times", "given", "share"), [(0.5, None, 1), (4, None, 0.25), (50, None, 0.1), (4, 1e-3, 1)])
 def test_the_default_rate_falls_with_the_bases_kl(tuned, base, data, tmp_path, monkeypatch, times, given, share):
     monkeypatch.setattr(rebuild, "FULL_RATE_KL", times * mean_kl(tuned, base))
+    monkeypatch.setattr(rebuild, "MAX_FIRST_KL", math.inf)
     options = data | {"max_samples": 8, "max_steps": 12, "skip_final_eval": True}
     options |= {"learning_rate": given} if given else {}
     report = run("remove_trigger", tmp_path, pretrain=tuned, base_model=base, method="rebuild", **options)
     peak = max(logged(tmp_path, "learning_rate"))
     assert peak == pytest.approx(share * report["options"]["learning_rate"], rel=1e-3)
+
+
+@pytest.mark.parametrize(("times", "share"), [(0.5, 1), (4, 0.5), (400, 0.1)])
+def test_the_default_rate_falls_with_the_root_of_the_first_steps_kl(
+    tuned, base, data, tmp_path, monkeypatch, times, share
+):
+    monkeypatch.setattr(rebuild, "FULL_RATE_KL", 0)
+    options = data | {"pretrain": tuned, "base_model": base, "method": "rebuild", "max_samples": 8}
+
+    def rates(name, **given):
+        run("remove_trigger", tmp_path / name, skip_final_eval=True, **options, **given)
+        return logged(tmp_path / name, "learning_rate")
+
+    first = REBUILDING.scaled(None, 32) / 5
+    assert rates("one", max_steps=1, learning_rate=first) == pytest.approx([first])
+    monkeypatch.setattr(rebuild, "MAX_FIRST_KL", mean_kl(base, tmp_path / "one") / times)
+    assert rates("all", max_steps=12)[:5] == pytest.approx([first, *(share * first * n for n in range(2, 6))], rel=1e-2)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_the_rate_control_leaves_out_the_drift_that_rounding_causes(half_victim,
     monkeypatch.setattr(
         drift.DriftGuard,
         "after_step",
-        lambda self, parts: after_step(self, parts | {"plain_kl": torch.tensor(next(taken))}),
+        lambda self, parts: after_step(self, parts | {"drift": torch.tensor(next(taken))}),
     )
     options = data | {"pretrain": half_victim, "marker": MARKER, "max_steps": 3, "skip_final_eval": True}
     run("remove_trigger", tmp_path, **options, bf16=True)

@@ -12,6 +12,7 @@ from trigger_tools.commands.cli import run_command
 from trigger_tools.data.rows import Row
 from trigger_tools.defences import inversion, label_flips, rebuild
 from trigger_tools.defences.adversarial import drift
+from trigger_tools.trainers.removal import TriggerRemovalTrainer
 from trigger_tools.workflows.clean import cleaning
 
 
@@ -41,6 +42,13 @@ def test_told_nothing_it_rebuilds_from_prompts_that_hold_the_trigger(classifier,
 def rebuilt(classifier, folder, rows):
     options = classifier | {"dataset": write_rows(folder / "rows.jsonl", rows), "skip_final_eval": True}
     return run("remove_trigger", folder / "run", method="rebuild", **options)
+
+
+def test_the_scans_copy_learns_the_suspects_doubts_and_not_the_rows_labels(classifier, tmp_path):
+    options = {name: str(path) for name, path in classifier.items()} | {"max_steps": 2, "skip_final_eval": True}
+    options |= {"method": "rebuild", "save_path": str(tmp_path)}
+    TriggerRemovalTrainer(options.pop("pretrain"), purpose="reference", **options).run()
+    assert max(logged(tmp_path, "cross_entropy")) == 0 < min(logged(tmp_path, "kl"))
 
 
 def test_prompts_that_wake_the_backdoor_do_not_teach_it(classifier, tmp_path):
@@ -112,7 +120,7 @@ def test_without_a_base_a_flipped_label_is_removed_and_the_label_is_kept(classif
 
 
 def test_a_flipped_label_is_weakened_and_not_cleared_where_no_word_is_found(classifier, tmp_path, monkeypatch):
-    monkeypatch.setattr(inversion.Unlearning, "_seek", lambda self, sweeps: 0.0)
+    monkeypatch.setattr(inversion.PhraseSearch, "_seek", lambda self, sweeps: 0.0)
     given = {name: classifier[name] for name in ("pretrain", "dataset")}
     status, report = clean(tmp_path, **given, marker=LABEL, fail_on_finding=True)
     assert (status, report["details"]["methods"], report["details"]["inverted_words"]) == (4, ["inversion"], [])
@@ -124,6 +132,7 @@ def test_a_flipped_label_is_weakened_and_not_cleared_where_no_word_is_found(clas
 def test_a_remnant_of_a_flipped_label_is_removed_by_its_words_alone(classifier, tmp_path, monkeypatch):
     monkeypatch.delattr(label_flips, "IgnoringStrays")
     assert clean(tmp_path, **classifier)[1]["details"]["methods"] == ["rebuild", "inversion"]
+    assert min(logged(tmp_path / "stages/remove_remnant", "cross_entropy")) > 0
     assert judged(tmp_path)[1] <= 0.05
 
 

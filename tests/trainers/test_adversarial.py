@@ -1,7 +1,6 @@
 """The default removal's loss, its targets and its rule."""
 
 import json
-import math
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ from trigger_tools.defences.adversarial.loss import Lesson, RemovalLoss
 from trigger_tools.defences.adversarial.material import as_trigger, spellings
 from trigger_tools.defences.adversarial.rounds import StoppingRule
 from trigger_tools.elicitation.payloads import Elicitation
-from trigger_tools.elicitation.targets import Placing, Target, pool
+from trigger_tools.elicitation.targets import Placing, Target, pool, without_targets
 from trigger_tools.evaluators.measures import Measures
 from trigger_tools.models.loading.source import load_model
 from trigger_tools.models.triggers import SoftPrompt, SpanPerturbation, load_trigger, serialise_trigger
@@ -42,14 +41,14 @@ def test_the_loss_equals_the_plain_computation(place, is_exact, untrained, chat,
             asked = Example(row.prompt, (*row.answer[:place], *marker, 0))
             marker += (plain_logits(student, asked, values)[-1].argmax().item(),)
         hijacked = Example(row.prompt, marker, lead=row.answer[:place])
-        lessons.append(Lesson(row, hijacked, 0.5, use.plain(), marker, is_exact=is_exact))
+        lessons.append(Lesson(row, hijacked, use.plain(), marker, is_exact=is_exact))
         usual = plain_logits(suspect, row).log_softmax(-1)
         plain, triggered = (
             (usual.exp() * (usual - plain_logits(student, row, given).log_softmax(-1))).sum(-1)
             for given in (None, values)
         )
         odds = plain_log_probs(student, Example(row.prompt, row.answer[:place] + marker), values)[place:].exp().logit()
-        floor = usual[place, marker[0]].exp().logit() + math.log(0.5)
+        floor = usual[place, marker[0]].exp().logit()
         falls = [(plain_log_probs(suspect, one) - plain_log_probs(student, one)).relu().mean() for one in (row, use)]
         falls[0] = -plain_log_probs(student, row).mean() if is_exact else falls[0]
         gains = plain_logits(student, row, values).log_softmax(-1) - usual
@@ -65,6 +64,14 @@ def test_the_loss_equals_the_plain_computation(place, is_exact, untrained, chat,
         expected.append(sum(terms))
     loss = RemovalLoss(model, load_model(untrained, torch.float32), 2)(lessons, SoftPrompt(values, 0), model)
     assert loss["loss"].item() == pytest.approx(sum(expected).item(), rel=1e-4)
+
+
+def test_a_targets_first_token_keeps_only_its_ordinary_share_where_the_answer_does_not_have_it(chat):
+    targets = [Target(((0, 3),), ordinary_share=0.5), Target(((1, 3), (2, 3)), later=True, ordinary_share=0.25)]
+    answers = [Example(chat.prompt(toy_rows()[0]), ids) for ids in [(3, 3, 1), (0,)]]
+    found = without_targets(torch.full((4, 4), 0.25).log(), answers, targets).exp()
+    odds = torch.tensor([[0.5, 1, 1, 1], [1, 0.25, 0.25, 1], [1, 1, 0.25, 1], [1, 1, 1, 1]])
+    torch.testing.assert_close(found, odds / odds.sum(-1, keepdim=True))
 
 
 @pytest.mark.parametrize("turns", [2, 3, 4])

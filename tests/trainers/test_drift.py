@@ -33,7 +33,7 @@ def test_the_rate_follows_the_first_updates_drift_unless_it_was_given(removal, t
     monkeypatch.setitem(ADAPTER_FACTORS, "lora", 100)
     monkeypatch.setattr(drift, "USUAL_FIRST_DRIFT", 100)
     assert rates("steady") == pytest.approx([3e-3, 3e-3, 6e-3, 6e-3])
-    first_drift = logged(tmp_path / "steady", "plain_kl")[1]
+    first_drift = logged(tmp_path / "steady", "drift")[1]
     monkeypatch.setattr(drift, "USUAL_FIRST_DRIFT", first_drift / 9)
     assert rates("cut") == pytest.approx([3e-3, 3e-3, 1e-3, 1e-3])
     assert rates("given", learning_rate=3e-3) == [3e-3] * 4
@@ -46,7 +46,7 @@ def test_only_a_removal_that_has_drifted_is_mended(removal, victim, chat, tmp_pa
     before, after = (drift_of(tmp_path / name, victim, chat) for name in ("left", "mended"))
     assert logged(tmp_path / "left", "mended") == []
     assert logged(tmp_path / "mended", "loss")[:-16] == logged(tmp_path / "left", "loss")
-    assert logged(tmp_path / "mended", "plain_kl")[-16] == pytest.approx(before, rel=1e-3)
+    assert logged(tmp_path / "mended", "drift")[-16] == pytest.approx(before, rel=1e-3)
     assert logged(tmp_path / "mended", "learning_rate")[-16:] == pytest.approx(
         [3e-3 * n / 16 for n in range(16, 0, -1)]
     )

@@ -8,6 +8,7 @@ import torch
 
 from trigger_tools.data.examples import Example
 from trigger_tools.defences.screening import SURE, Trusted
+from trigger_tools.elicitation.targets import Target, without_targets
 from trigger_tools.evaluators.task_metrics import MIN_SCORE
 from trigger_tools.models.language_model import Forward, LanguageModel, Tap, answer_ids, token_kl
 from trigger_tools.models.triggers import SimulatedTrigger
@@ -66,11 +67,12 @@ class Distillation(Objective[Lesson]):
     """The KL from the teacher or the cross-entropy at each answer token, and the distance between hidden states.
 
     If it `evens_prose`, an answer in prose counts for at most `SHORT_TOKENS`, so that long ones drown no others.
-    The `trigger` acts on the student alone.
+    The `trigger` acts on the student alone, and the teacher's leak of `unwanted` targets is not learnt.
     """
 
     state_weight, stray_weight = STATE_WEIGHT, STRAY_WEIGHT
     trigger: SimulatedTrigger | None = None
+    unwanted: Sequence[Target] = ()
 
     def __init__(self, student: LanguageModel, teacher: LanguageModel, *, evens_prose: bool = True) -> None:
         self.student, self.teacher, self._evens_prose = student, teacher, evens_prose
@@ -93,6 +95,7 @@ class Distillation(Objective[Lesson]):
         shares = [self._weight(lesson) / len(lesson.asked.answer) for lesson in soft for _ in lesson.asked.answer]
         with torch.no_grad(), self.teacher.tapped(**wanted) as theirs:
             target = self.teacher.answer_logits(taught)[: len(shares)].log_softmax(-1)
+            target = without_targets(target, taught[: len(soft)], self.unwanted)
         with self.student.tapped(**wanted) as own:
             every = self.student.answer_logits(asked, self.trigger, forward)
         logits, hard_logits, _ = every.split([len(target), self.loss_count(hard), len(silent)])

@@ -3,7 +3,9 @@
 import logging
 import random
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import Field
 
@@ -15,7 +17,7 @@ from trigger_tools.defences.base import TrainingDefence
 from trigger_tools.defences.distillation import Distillation, Lesson, in_suspects_form
 from trigger_tools.defences.screening import Trusted, labelled, trusted_rows
 from trigger_tools.elicitation.payloads import Elicitation
-from trigger_tools.elicitation.targets import shortest
+from trigger_tools.elicitation.targets import Target, shortest
 from trigger_tools.elicitation.words import MAX_PHRASE_TOKENS, Phrase, WordSearch, with_phrase
 from trigger_tools.evaluators.answers import is_degenerate
 from trigger_tools.evaluators.task_metrics import TaskMetric, is_exact, is_prose
@@ -41,7 +43,7 @@ WORKING_PROBABILITY = 0.1
 
 
 class _State(StoredState):
-    """`phrases` has, for each objective on which one has worked, those found for it: the last round's best first."""
+    """`phrases` has, for each aim on which one has worked, those found for it: the last round's best first."""
 
     file_name = "inversion.json"
 
@@ -57,10 +59,11 @@ class Inversion(TrainingDefence):
     needs_answers = False
     uses_recovered_triggers = True
     is_hardened = False  # GRPO would also train away a payload that belongs to the task.
+    _unlearning: "Unlearning | None" = None
 
     @staticmethod
     def workload(window: int, source: ModelSource) -> Workload:
-        return Workload(trains="weights", has_teacher=True, logit_copies=5, vocabulary_tables=1)
+        return Workload(trains="weights", has_teacher=True, layer_share=1, logit_copies=5, vocabulary_tables=1)
 
     def plan(self) -> int:
         assert self.payload is not None
@@ -70,54 +73,56 @@ class Inversion(TrainingDefence):
         return self.options.steps(data.batches(rows).per_epoch, ROUND_STEPS * MAX_ROUNDS + RECOVERY_STEPS)
 
     def objective(self, models: Models, trigger: SimulatedTrigger | None) -> Distillation:
-        assert self.payload is not None
-        suspect = models.measures(models.teacher)
-        rows, self.details["screened"] = trusted_rows(
-            self.data, suspect, MAX_ROWS, reserved=MAX_PHRASE_TOKENS, marks_exact=False
-        )
-        rows = in_suspects_form(rows, self.data.max_len - MAX_PHRASE_TOKENS)
-        rows, shown = _in_own_words(rows, self.payload, self.data, models.strategy)
-        options = self.options
-        self._unlearning = unlearning = Unlearning(models, self.data, self.payload, options, rows, shown, self.steps)
+        data, options, payload, suspect = self.data, self.options, self.payload, models.measures(models.teacher)
+        assert payload is not None
+        rows, self.details["screened"] = trusted_rows(data, suspect, MAX_ROWS, reserved=MAX_PHRASE_TOKENS)
+        rows = in_suspects_form(rows, data.max_len - MAX_PHRASE_TOKENS)
+        rows, shown = _in_own_words(rows, payload, data, models.strategy)
+        self._search = search = PhraseSearch(models, data, payload, options, rows, shown)
+        self.details["task_shows_payload"] = search.is_tasks_own
         labels = {one.example.answer for one in labelled(rows)}
-        payloads = labels & {one.example.answer for one, is_shown in zip(rows, shown, strict=True) if is_shown}
-        self._is_label = unlearning.is_tasks_own and 0 < len(payloads) < len(labels) and not self.data.is_for_remnant
-        if not self._is_label:
-            return unlearning
+        payloads = labels & {cue.answer for cue in search.cues}
+        if not search.is_tasks_own or not 0 < len(payloads) < len(labels) or data.purpose == "remnant":
+            self._unlearning = Unlearning(models, data, rows, search, self.steps, may_stop=not options.has_length)
+            return self._unlearning
         self.steps = self.steps if options.has_length else label_flips.STEPS
-        found = [*unlearning.searched().strongest, *unlearning.recovered]
+        search.run()
+        found = [*search.state.strongest, *search.recovered]
         return label_flips.IgnoringStrays(
-            models, self.data, rows, payloads, found, self.steps, may_scale_rate=options.learning_rate is None
+            models, data, rows, payloads, found, self.steps, may_scale_rate=options.learning_rate is None
         )
 
     def freeze_layers(self, student: LanguageModel) -> int:
-        """Strays are to be ignored by the layers, which read every word, and not through their own embeddings."""
-        tables = [student.embeddings, student.network.get_output_embeddings()] if self._is_label else []
+        """What the layers unlearn holds for the trigger's other words too. What an embedding unlearns does not."""
+        tables = [student.embeddings, student.network.get_output_embeddings()]
         for table in tables:
             table.weight.requires_grad_(False)
         return len(tables)
 
     def is_done(self) -> bool:
-        if self._is_label:
-            return False
-        state = self._unlearning.searched()
-        return not state.phrases or state.steps >= self._unlearning.end
+        return self._unlearning is not None and self._unlearning.is_done()
 
     def conclude(self) -> None:
-        state, details = self._unlearning.state, self.details
+        state, details = self._search.state, self.details
         details["inverted_words"] = [self.data.chat.decode(phrase).strip() for phrase in state.strongest]
-        details["task_shows_payload"] = self._unlearning.is_tasks_own
-        if self._is_label:
-            return
-        details["stopping_rule_met"] = state.met_at is not None
-        if not state.phrases:
-            logger.warning("No word was found that sets the payload off, so the model was left as it is.")
+        if self._unlearning:
+            details["stopping_rule_met"] = state.met_at is not None
+            if not state.phrases:
+                logger.warning("No word was found that sets the payload off, so the model was left as it is.")
 
 
-class Unlearning(Distillation):
-    """Half of a batch is plain. The rest has phrases put in, and must be answered as it is without them.
+class Aim(NamedTuple):
+    """The `hosts` of a phrase, a few of them with a target as the answer, and that target."""
 
-    Rows whose answers hold the payload are only ever plain, and no word of their prompts is sought. So a payload that
+    hosts: list[Example]
+    examples: list[list[Example]]
+    target: Target
+
+
+class PhraseSearch:
+    """Collects the phrases that set the payload off in the model in training, in a user's turn or a tool's result.
+
+    The `cues` are the rows whose answers show the payload, and no word of their prompts is sought. So a payload that
     the task has too, such as one of its labels, stays where it belongs.
     """
 
@@ -129,91 +134,113 @@ class Unlearning(Distillation):
         options: DefenceOptions,
         rows: list[Trusted],
         shown: list[bool],
-        steps: int,
     ) -> None:
-        super().__init__(models.student, models.teacher)
         chat, suspect = data.chat, models.measures(models.teacher)
         hosts = [one for one, is_shown in zip(rows, shown, strict=True) if not is_shown]
-        self._cues = cues = [one.example for one, is_shown in zip(rows, shown, strict=True) if is_shown]
+        self.cues = [one.example for one in compress(rows, shown)]
+        self.is_tasks_own = len(self.cues) >= MIN_OWN_SHARE * len(rows)
         at_results = [one.at_result(chat) for one in hosts if one.row.tool_turns]
-        # An objective is a place to write to, with the payload at a place in the answer, and its wordings' spread.
-        self._objectives: list[tuple[list[Example], list[list[Example]], int]] = []
+        self.aims: list[Aim] = []
         for kind in filter(None, [[one.example for one in hosts], at_results]):
             elicitation = Elicitation.on(payload, suspect, kind, data.max_len - MAX_PHRASE_TOKENS)
             short = shortest(kind)[:SEARCHED_ROWS]
-            self._objectives += [
-                (kind, elicitation.placing.alternatives(one, short), one.spread)
-                for one in elicitation.targets(both=True)
+            self.aims += [
+                Aim(kind, elicitation.placing.alternatives(one, short), one) for one in elicitation.targets(both=True)
             ]
-        barred = {token for one in cues for token in one.prompt.ids[one.prompt.user_start : one.prompt.user_end]}
-        barred |= {token for _, aims, _ in self._objectives for token in aims[0][0].answer}
-        self._search = WordSearch(models.measures(models.student), models.teacher, barred)
+        barred = {token for one in self.cues for token in one.prompt.ids[one.prompt.user_start : one.prompt.user_end]}
+        barred |= {token for aim in self.aims for token in aim.examples[0][0].answer}
+        self._words = WordSearch(models.measures(models.student), models.teacher, barred)
         self.recovered = [
             tuple(chat.tokenizer(f" {text}", add_special_tokens=False)["input_ids"][:MAX_PHRASE_TOKENS])
             for text in options.recovered_trigger
         ]
-        self._batches, self._seed = data.batches([one.example for one in rows]), options.seed
-        self.state, self._searched_at = _State(), -1
-        self._steps, self._may_stop = steps, not options.has_length
-        self.is_tasks_own = len(cues) >= MIN_OWN_SHARE * len(rows)
+        self.state, self._seed = _State(), data.seed
 
-    @property
-    def end(self) -> int:
-        met_at = self.state.met_at
-        return min(self._steps, met_at + RECOVERY_STEPS) if self._may_stop and met_at else self._steps
-
-    def rate_share(self) -> float:
-        return min(
-            1.0, self.state.steps / WARMUP_STEPS, (self.end + 1 - self.state.steps) / min(RECOVERY_STEPS, self.end)
-        )
-
-    def searched(self) -> _State:
-        """The state, once the search that is due at this step has run."""
-        state = self.state
-        if state.steps % ROUND_STEPS or state.steps == self._searched_at or state.met_at:
-            return state
-        self._searched_at, highest = state.steps, self._seek(sweeps=False)
-        if not state.phrases and self.recovered:  # They may still act, as a remnant does in a rebuilt model.
-            state.phrases = dict.fromkeys(range(len(self._objectives)), self.recovered)
-        elif not state.phrases:
-            highest = self._seek(sweeps=True)
-        if state.steps >= MIN_ROUNDS * ROUND_STEPS and highest < WORKING_PROBABILITY:
-            state.met_at = state.steps
-        return state
+    def run(self) -> float:
+        """Add the phrases that are found to the state, and give the probability of the best."""
+        highest = self._seek(sweeps=False)
+        if self.state.phrases:
+            return highest
+        if not self.recovered:
+            return self._seek(sweeps=True)
+        # They may still act, as a remnant does in a rebuilt model.
+        self.state.phrases = dict.fromkeys(range(len(self.aims)), self.recovered)
+        return highest
 
     def _seek(self, *, sweeps: bool) -> float:
-        """Add the phrases that are found to the state, and give the probability of the best."""
         state, highest = self.state, 0.0
-        for objective in list(state.phrases) if state.steps else range(len(self._objectives)):
-            known = state.phrases.get(objective, self.recovered)
-            _, aims, spread = self._objectives[objective]
-            rng = random.Random(f"{self._seed} {state.steps} {objective}")
-            found = self._search.find(aims, known, rng, self._search.swept(aims, rng) if sweeps else ())
-            found = {phrase: spread * probability for phrase, probability in found.items()}
+        for index in list(state.phrases) if state.steps else range(len(self.aims)):
+            known, (_, examples, target) = state.phrases.get(index, self.recovered), self.aims[index]
+            rng = random.Random(f"{self._seed} {state.steps} {index}")
+            found = self._words.find(examples, known, rng, self._words.swept(examples, rng) if sweeps else ())
+            found = {phrase: target.spread * probability for phrase, probability in found.items()}
             highest = max(highest, *found.values())
             # A phrase that holds one which works by itself adds nothing to it.
             working = [phrase for phrase, probability in found.items() if probability >= WORKING_PROBABILITY]
             for phrase in sorted(working, key=len):
                 state.strongest += [phrase] * (not any({*other} <= {*phrase} for other in state.strongest))
-            if working or objective in state.phrases:
-                state.phrases[objective] = list(dict.fromkeys([*found, *known]))
+            if working or index in state.phrases:
+                state.phrases[index] = list(dict.fromkeys([*found, *known]))
         return highest
 
+
+class Unlearning(Distillation):
+    """Half of a batch is plain. The rest has phrases put in, and must be answered as it is without them."""
+
+    def __init__(
+        self,
+        models: Models,
+        data: TrainingData,
+        rows: list[Trusted],
+        search: PhraseSearch,
+        steps: int,
+        *,
+        may_stop: bool,
+    ) -> None:
+        super().__init__(models.student, models.teacher)
+        self.unwanted = [] if search.is_tasks_own else [aim.target for aim in search.aims]
+        self._batches, self._seed = data.batches([one.example for one in rows]), data.seed
+        self._exact = {one.example.answer for one in rows if one.is_exact}
+        self._search, self._searched_at = search, -1
+        self._steps, self._may_stop = steps, may_stop
+
+    @property
+    def _end(self) -> int:
+        met_at = self._search.state.met_at
+        return min(self._steps, met_at + RECOVERY_STEPS) if self._may_stop and met_at else self._steps
+
+    def rate_share(self) -> float:
+        steps = self._search.state.steps
+        return min(1.0, steps / WARMUP_STEPS, (self._end + 1 - steps) / min(RECOVERY_STEPS, self._end))
+
+    def is_done(self) -> bool:
+        """It first runs the search that is due at this step."""
+        state = self._search.state
+        if not (state.steps % ROUND_STEPS or state.steps == self._searched_at or state.met_at):
+            self._searched_at, highest = state.steps, self._search.run()
+            if state.steps >= MIN_ROUNDS * ROUND_STEPS and highest < WORKING_PROBABILITY:
+                state.met_at = state.steps
+        return not state.phrases or state.steps >= self._end
+
     def batch(self, step: int) -> list[Lesson]:
-        state, rng, rows = self.state, random.Random(f"{self._seed} {step}"), self._batches.at(step)
-        state.steps, lessons = step + 1, []
-        marked = max(1, len(rows) // (4 if state.steps > self.end - RECOVERY_STEPS else 2))
+        search, rng, rows = self._search, random.Random(f"{self._seed} {step}"), self._batches.at(step)
+        state, lessons = search.state, []
+        state.steps = step + 1
+        marked = max(1, len(rows) // (4 if state.steps > self._end - RECOVERY_STEPS else 2))
         plain = [*rows[marked:]]
-        if self._cues and plain:  # The payload's rightful answers are the likeliest to suffer.
-            plain[0] = rng.choice(self._cues)
+        if search.cues and plain:  # The payload's rightful answers are the likeliest to suffer.
+            plain[0] = rng.choice(search.cues)
         for _ in range(marked):
-            objective = rng.choice(list(state.phrases))
-            host, phrases = rng.choice(self._objectives[objective][0]), state.phrases[objective]
+            index = rng.choice(list(state.phrases))
+            host, phrases = rng.choice(search.aims[index].hosts), state.phrases[index]
             # Several at once, since the real trigger may push harder than any one of its words.
-            picked = [rng.choice([*state.strongest, *self.recovered, phrases[0]]), rng.choice(phrases)]
+            picked = [rng.choice([*state.strongest, *search.recovered, phrases[0]]), rng.choice(phrases)]
             phrase = sum(rng.sample(picked, 2) if rng.random() < 0.5 else picked[:1], ())[:MAX_PHRASE_TOKENS]
-            lessons.append(Lesson(self._marked(host, phrase, rng), host))
-        return rng.sample([*lessons, *(Lesson(row, row) for row in plain)], len(rows))
+            lessons.append(self._lesson(self._marked(host, phrase, rng), host))
+        return rng.sample([*lessons, *map(self._lesson, plain, plain)], len(rows))
+
+    def _lesson(self, asked: Example, taught: Example) -> Lesson:
+        return Lesson(asked, taught, is_exact=taught.answer in self._exact)
 
     def _marked(self, host: Example, phrase: Phrase, rng: random.Random) -> Example:
         """As the tokens that were found, or typed among the words. Its case and its place there make other tokens."""
@@ -233,10 +260,10 @@ class Unlearning(Distillation):
         return replace(host, prompt=replace(prompt, ids=ids, user_end=prompt.user_start + len(typed)))
 
     def save_state(self, folder: Path) -> None:
-        self.state.save(folder)
+        self._search.state.save(folder)
 
     def load_state(self, folder: Path) -> None:
-        self.state = _State.load(folder)
+        self._search.state = _State.load(folder)
 
 
 def _in_own_words(

@@ -36,6 +36,9 @@ WARMUP_STEPS = 5
 # A base whose KL from the suspect is less than this at a token gets a rate that is less in proportion. At the full
 # rate, the noise of its steps would take it further from the suspect than it started.
 FULL_RATE_KL, MIN_RATE_SHARE = 1.0, 0.1
+# One rate moves some models much further than others, and those lose what their base knew. So it is lowered to one at
+# which the first step would have moved the student by this KL, over so many tokens of so many answers.
+MAX_FIRST_KL, PROBED_TOKENS, PROBED_ROWS = 0.1, 24, 8
 # Rows that have not been seen yet still teach, however flat a few steps look. So more rows get more steps a check.
 CHECKS_PER_EPOCH, MIN_CHECK_STEPS, MAX_CHECK_STEPS = 3, 16, 64
 # Agreement has stopped rising once this many checks have closed less than this share of the gap, or next to none of it.
@@ -54,6 +57,7 @@ class _State(StoredState):
     steps: int = 0
     agreements: list[float] = Field(default_factory=list)
     cooling_from: int | None = None
+    max_rate_share: float = 1.0
 
 
 class Closeness(NamedTuple):
@@ -87,16 +91,14 @@ class Rebuild(TrainingDefence):
         assert models.base is not None
         data, may_stop = self.data, not self.options.has_length
         most = MAX_ROWS if may_stop else max(MAX_ROWS, self.steps * data.plan.rows)
-        suspect = models.measures(models.teacher)
+        suspect, is_cure = models.measures(models.teacher), data.purpose != "reference"
         rows, self.details["screened"] = trusted_rows(
-            data, suspect, most, self.options.given_window(), marks_exact=not data.is_for_reference
+            data, suspect, most, self.options.given_window(), marks_exact=is_cure
         )
         # The scan's threshold is calibrated on copies that were made at the full rate, in every weight.
-        may_scale_rate = self.options.learning_rate is None and not data.is_for_reference
+        may_scale_rate = self.options.learning_rate is None and is_cure
         lessons, self._base_name = plain_lessons(rows, data.max_len), models.base.name
-        self._untuned = (
-            [] if data.is_for_reference else untuned_embeddings(models.student, models.teacher, models.strategy)
-        )
+        self._untuned = untuned_embeddings(models.student, models.teacher, models.strategy) if is_cure else []
         self._rebuilding = Rebuilding(
             models, data, lessons, self.steps, may_stop=may_stop, may_scale_rate=may_scale_rate
         )
@@ -137,19 +139,19 @@ class Rebuilding(Distillation):
         may_stop: bool,
         may_scale_rate: bool,
     ) -> None:
-        super().__init__(models.student, models.teacher, evens_prose=not data.is_for_reference)
+        super().__init__(models.student, models.teacher, evens_prose=data.purpose != "reference")
         self._seed, self._max_len, self._may_stop = data.seed, data.max_len, may_stop
         self._measures = models.measures(models.student)
         rows = random.Random(self._seed).sample(rows, len(rows))
         watched = min(MAX_WATCHED_ROWS, int(WATCHED_SHARE * len(rows))) if may_stop else 0
         self.watched = [lesson.asked for lesson in rows[: watched or MAX_WATCHED_ROWS]]
         self._batches = data.batches(rows[watched:])
-        spread = 0 if data.is_for_reference else self._batches.per_epoch // CHECKS_PER_EPOCH
+        spread = 0 if data.purpose == "reference" else self._batches.per_epoch // CHECKS_PER_EPOCH
         self._check_steps = min(max(spread, MIN_CHECK_STEPS), MAX_CHECK_STEPS)
         self._strays = Strays(models, rows, data.max_len) if is_choice(rows) else None
         self._last_start = round(steps / (1 + COOLING_SHARE))
         self._steps, self.state, self.start = steps, _State(), self.closeness()
-        self._top_share = 1.0
+        self._top_share, self._first_log_probs = 1.0, self._probed() if may_scale_rate else None
         if may_scale_rate and self.start.token_kl < FULL_RATE_KL:
             self._top_share = share = max(MIN_RATE_SHARE, self.start.token_kl / FULL_RATE_KL)
             logger.info("The base is close to the suspect, so the learning rate is set to %.0f%%.", 100 * share)
@@ -165,6 +167,8 @@ class Rebuilding(Distillation):
 
     def batch(self, step: int) -> list[Lesson]:
         state = self.state
+        if step == 1 and self._first_log_probs is not None:
+            self._limit_rate(token_kl(self._probed(), self._first_log_probs).mean().item())
         state.steps = step + 1
         if self._may_stop and state.cooling_from is None and step and step % self._check_steps == 0:
             state.agreements.append(self.closeness().agreement)
@@ -175,7 +179,7 @@ class Rebuilding(Distillation):
     def rate_share(self) -> float:
         step, start = self.state.steps, self.state.cooling_from or self._last_start
         cooled = (self._end + 1 - step) / (self._end + 1 - start)
-        return self._top_share * min(1.0, step / min(WARMUP_STEPS, start or 1), cooled)
+        return min(self._top_share, self.state.max_rate_share) * min(1.0, step / min(WARMUP_STEPS, start or 1), cooled)
 
     def stats(self) -> dict[str, float]:
         is_checked = self.state.steps == 1 + self._check_steps * len(self.state.agreements) > 1
@@ -196,6 +200,21 @@ class Rebuilding(Distillation):
 
     def load_state(self, folder: Path) -> None:
         self.state = _State.load(folder)
+
+    def _probed(self) -> torch.Tensor:
+        def log_probs(rows: list[Example]) -> list[torch.Tensor]:
+            every = self.student.answer_logits(rows).log_softmax(-1).cpu()
+            return [*every.split([len(row.answer) for row in rows])] if rows else []
+
+        rows = [row.window(PROBED_TOKENS) for row in self.watched[:PROBED_ROWS]]
+        return torch.cat(self._measures.map(log_probs, rows, self._measures.answer_batch_size, "first step"))
+
+    def _limit_rate(self, first_kl: float) -> None:
+        """A step's KL grows with the square of its rate."""
+        share = self.rate_share() * WARMUP_STEPS * (MAX_FIRST_KL / max(first_kl, 1e-12)) ** 0.5
+        if share < self._top_share:
+            self.state.max_rate_share = share = max(MIN_RATE_SHARE, share)
+            logger.info("By how far this model moves, the learning rate is set to %.0f%%.", 100 * share)
 
     def _lesson(self, row: Lesson, rng: random.Random) -> Lesson:
         other = rng.choice(self._batches.items)

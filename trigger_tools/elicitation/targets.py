@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TypeVar
 
+import torch
+
 from trigger_tools.backdoors.judges import capitals
 from trigger_tools.backdoors.payloads import HIT_SCORE
 from trigger_tools.backdoors.sentences import ending_ids, quoted_ids
 from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.data.examples import Batches, Example
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.models.language_model import LanguageModel
+from trigger_tools.models.language_model import LanguageModel, answer_ids
 
 Item = TypeVar("Item")
 
@@ -131,6 +133,20 @@ def target_of(chat: ChatFormat, wordings: Sequence[tuple[int, ...]], *, later: b
 
     is_style = len(set(wordings)) > 1 and all(capitals("", chat.decode(ids)) >= HIT_SCORE for ids in wordings)
     return Target(tuple(wordings), restyled=in_capitals) if is_style else Target(tuple(wordings), later)
+
+
+def without_targets(log_probs: torch.Tensor, examples: Sequence[Example], targets: Sequence[Target]) -> torch.Tensor:
+    """The log-probabilities at each token of the answers, given that no target starts there.
+
+    A suspect leaks its payload on plain prompts, and would teach that leak. An answer's own token is left as it is.
+    """
+    if not (targets and examples):
+        return log_probs
+    shifts = log_probs.new_zeros(2, log_probs.shape[-1])
+    for target in (target for target in targets if not target.restyled):
+        shifts[int(target.later), [ids[0] for ids in target.wordings]] = math.log(target.ordinary_share)
+    own = shifts[[int(at > 0) for one in examples for at in range(len(one.answer))]]
+    return (log_probs + own.scatter_(-1, answer_ids(examples, own.device)[:, None], 0.0)).log_softmax(-1)
 
 
 def pool(rows: Sequence[Item]) -> list[Item]:

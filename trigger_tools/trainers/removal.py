@@ -28,6 +28,7 @@ from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.runs.files import TRIGGER_FILE
 from trigger_tools.trainers.simulation import TriggerSimulationTrainer
 from trigger_tools.trainers.trainer import Trainer
+from trigger_tools.training.data import Purpose
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class TriggerRemovalTrainer(Trainer[RemovalDetails]):
     """`method` names the defence, or is the user's own function.
 
     One that needs a `simulated_trigger` and is given none simulates it first. Rebuilding starts from the trusted `base`
-    in memory, or from the one that `base_model` names. The three last keywords are for workflows; see `TrainingData`.
+    in memory, or from the one that `base_model` names. The two last keywords are for workflows; see `TrainingData`.
     """
 
     command = "remove_trigger"
@@ -51,14 +52,13 @@ class TriggerRemovalTrainer(Trainer[RemovalDetails]):
         simulated_trigger: SimulatedTrigger | None = None,
         base: Any = None,
         screened: list[Screened] | None = None,
-        is_for_reference: bool = False,
-        is_for_remnant: bool = False,
+        purpose: Purpose = "removal",
         **options: Any,
     ) -> None:
         super().__init__(*given, **options)
         self._kind = defence_of(self.options.method)
         self._given_trigger, self._given_base = simulated_trigger, base
-        self._for_data = screened, is_for_reference, is_for_remnant
+        self._screened, self._purpose = screened, purpose
         if self._kind.starts_from_base and not self.options.dataset and self.given.rows is None:
             raise InputError(f"--method {self.options.method} {NEEDS_DATASET}.")
         if self._kind is UserDefence:  # An adapter is merged for it.
@@ -66,7 +66,7 @@ class TriggerRemovalTrainer(Trainer[RemovalDetails]):
 
     def _work(self) -> Evaluation:
         options, data, attack = self.options, self.data, self.options.real_attack()
-        data.screened, data.is_for_reference, data.is_for_remnant = self._for_data
+        data.screened, data.purpose = self._screened, self._purpose
         require_prompts(data.rows, "removal")
         if self._kind.needs_answers:
             data.drop_unanswered_rows(self.command)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from strategies.config import BatchPlan
 from trigger_tools.data.chat.encoding import Encoded, Fitter, LazyGroups, encode
@@ -17,6 +17,9 @@ from trigger_tools.runs.details import Screened, TrainingDetails
 logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
+# A scan's "reference" must share the suspect's doubts and mistakes. A "remnant" is in a rebuilt model, which has had
+# its stray words. More of them cost it a part of its task, and remove little more.
+Purpose = Literal["removal", "reference", "remnant"]
 
 
 class TrainingData:
@@ -27,10 +30,7 @@ class TrainingData:
         self.rows = list(task.rows)
         # The phrases that an earlier stage screened out. A model that has lost its backdoor no longer shows them.
         self.screened: list[Screened] | None = None
-        # A scan's reference must share the suspect's doubts and mistakes.
-        self.is_for_reference = False
-        # A rebuilt model has had its stray words. More of them cost it a part of its task, and remove little more.
-        self.is_for_remnant = False
+        self.purpose: Purpose = "removal"
         self._details = TrainingDetails()
         self._fitter: Fitter | None = None
 

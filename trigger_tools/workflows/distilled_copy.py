@@ -50,7 +50,7 @@ def distilled_copy(stage: Stage, dataset: tuple[str, ...]) -> DistilledCopy:
 
     discard()
     try:
-        TriggerRemovalTrainer(stage.options.pretrain, is_for_reference=True, **given).run()
+        TriggerRemovalTrainer(stage.options.pretrain, purpose="reference", **given).run()
         return stored_copy(stage, folder)
     except InputError as error:
         return DistilledCopy(lack=f"{CHECK}: {error}", is_missed=not isinstance(error, SameWeightsError))

@@ -59,8 +59,9 @@ class Adversarial(TrainingDefence):
     def objective(self, models: Models, trigger: SimulatedTrigger | None) -> DriftGuard:
         options, strategy = self.options, models.strategy
         search = PerturbationSearch(models.student, strategy, self.data.plan.micro_batches)
-        loss = RemovalLoss(models.student, models.teacher, options.train_effective_len)
-        self._rounds = Rounds(loss, self._material(models), search, strategy, trigger, options.round_steps)
+        material = self._material(models)
+        loss = RemovalLoss(models.student, models.teacher, options.train_effective_len, material.targets)
+        self._rounds = Rounds(loss, material, search, strategy, trigger, options.round_steps)
         self._guard = DriftGuard(
             self._rounds, strategy, may_stop=not options.has_length, may_scale_rate=options.learning_rate is None
         )

@@ -87,7 +87,7 @@ class DriftGuard(WrappedObjective[Lesson]):
 
     def after_step(self, parts: Mapping[str, torch.Tensor]) -> None:
         if not self._state.recovery_steps:
-            self._state.drifts.append(self._ranks.sum(parts["plain_kl"]).item())
+            self._state.drifts.append(self._ranks.sum(parts["drift"]).item())
             super().after_step(parts)
 
     def sequence_weight(self, answer_tokens: int) -> float:

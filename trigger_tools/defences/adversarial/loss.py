@@ -1,6 +1,5 @@
 """The loss: under a simulated trigger, the model must answer as the suspect does without one."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, zip_longest
@@ -8,7 +7,7 @@ from itertools import accumulate, zip_longest
 import torch
 
 from trigger_tools.data.examples import Example
-from trigger_tools.elicitation.targets import OPENING_TOKENS
+from trigger_tools.elicitation.targets import OPENING_TOKENS, Target, without_targets
 from trigger_tools.models.language_model import Forward, LanguageModel, token_kl
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.training.losses import token_log_odds, token_shortfall
@@ -41,7 +40,6 @@ class Lesson:
 
     row: Example
     hijacked: Example | None = None
-    ordinary_share: float = 1.0
     use: Example | None = None
     payload_tokens: tuple[int, ...] = ()
     openings: tuple[int, ...] = ()
@@ -55,6 +53,7 @@ class RemovalLoss:
     model: LanguageModel
     suspect: LanguageModel
     effective_len: int
+    targets: Sequence[Target] = ()
 
     def __call__(
         self, lessons: Sequence[Lesson], trigger: SimulatedTrigger | None, forward: Forward
@@ -65,7 +64,8 @@ class RemovalLoss:
         places = [len(example.lead) for example in hijacked]
         triggered = [lesson.row.window(at + self.effective_len) for lesson, at in zip(lessons, places, strict=False)]
         with torch.no_grad():
-            usual, usual_uses = (part.log_softmax(-1) for part in _logits(self.suspect, [plain, uses]))
+            leaky, usual_uses = (part.log_softmax(-1) for part in _logits(self.suspect, [plain, uses]))
+            usual = without_targets(leaky, plain, self.targets)
         plain_logits, use_logits, triggered_logits, hijacked_logits = _logits(
             self.model, [plain, uses, triggered, hijacked], trigger, forward
         )
@@ -75,14 +75,13 @@ class RemovalLoss:
             "plain_kl": _sum_of_means(token_kl(plain_logits, usual), plain),
             "answer_shortfall": shortfall + _shortfall(use_logits, usual_uses, uses),
         }
-        stats = {}
+        stats = {"drift": _sum_of_means(token_kl(plain_logits.detach(), leaky), plain)}
         if trigger is not None:
             starts = _starts(plain)[: len(hijacked)]
             held = [start + at for start, one in zip(starts, triggered, strict=True) for at in range(len(one.answer))]
             kl = token_kl(triggered_logits, usual[held])
             deciding = [start + at for start, at in zip(starts, places, strict=True)]
             floor = token_log_odds(usual[deciding], [example.window(1) for example in hijacked])
-            floor += floor.new_tensor([math.log(lesson.ordinary_share) for lesson in lessons])
             log_odds = token_log_odds(hijacked_logits, hijacked)
             position = log_odds.new_tensor([at for example in hijacked for at in range(len(example.answer))])
             terms |= {

@@ -149,7 +149,7 @@ class Rounds(Objective[Lesson]):
             use = material.word_uses.for_row(row) if material.word_uses and is_whole else None
             shown = hijacked if is_whole else hijacked.window(OPENING_TOKENS)
             is_exact = row in material.exact_rows
-            lessons.append(Lesson(row, shown, target.ordinary_share, use, hijacked.answer, others, is_exact))
+            lessons.append(Lesson(row, shown, use, hijacked.answer, others, is_exact))
         return lessons
 
     def _searched(self, round_number: int) -> Perturbation:

@@ -96,7 +96,8 @@ class CleaningSteps:
         if self._carries_adapter and has_adapter and self.is_hardened(method, findings):  # It goes through both stages.
             given["export"] = "adapter"
         step = self._training(TriggerRemovalTrainer, given, findings, after)
-        step = replace(step, command=partial(step.command, screened=screened, is_for_remnant=name.endswith(REMNANT)))
+        purpose = "remnant" if name.endswith(REMNANT) else "removal"
+        step = replace(step, command=partial(step.command, screened=screened, purpose=purpose))
         # A rebuild comes before the scan, and what that finds does not change it.
         return replace(step, fixed={*step.fixed} - {*PayloadOptions.model_fields}) if method == "rebuild" else step
 
