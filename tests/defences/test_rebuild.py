@@ -228,6 +228,24 @@ def test_the_default_rate_falls_with_the_root_of_the_first_steps_kl(
     assert rates("all", max_steps=12)[:5] == pytest.approx([first, *(share * first * n for n in range(2, 6))], rel=1e-2)
 
 
+@pytest.mark.parametrize("stop", [1, 3])
+def test_a_resumed_rebuild_has_the_lowered_rate(stop, tuned, base, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(rebuild, "FULL_RATE_KL", 0)
+    monkeypatch.setattr(rebuild, "MAX_FIRST_KL", 1e-4)
+    options = data | {"pretrain": tuned, "base_model": base, "method": "rebuild", "max_samples": 8, "max_steps": 8}
+    options |= {"save_steps": 1, "skip_final_eval": True}
+    peak = run("remove_trigger", tmp_path / "whole", **options)["options"]["learning_rate"]
+    batch = rebuild.Rebuilding.batch
+    with monkeypatch.context() as patch:
+        patch.setattr(rebuild.Rebuilding, "batch", lambda self, step: batch(self, step) if step < stop else 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            run("remove_trigger", tmp_path / "resumed", **options)
+    run("remove_trigger", tmp_path / "resumed", load_checkpoint=True, **options)
+    rates = logged(tmp_path / "whole", "learning_rate")
+    assert logged(tmp_path / "resumed", "learning_rate") == rates
+    assert 0.1 * peak < rates[4] < 0.9 * peak
+
+
 @pytest.mark.parametrize(
     ("architecture", "changed", "trained"),
     [

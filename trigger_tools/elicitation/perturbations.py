@@ -133,7 +133,9 @@ class PerturbationSearch:
         shifts = TokenShifts(torch.zeros(sum(map(len, spans.values())), width, device=self._model.device), layer, spans)
         with self._model.frozen():
             for _ in range(steps):
-                _, gradient = self._loss_and_gradient(shifts, aims, floor=math.log(2))
+                loss, gradient = self._loss_and_gradient(shifts, aims, floor=math.log(2))
+                if not loss:
+                    break
                 shifts.values.data -= length / steps * width**0.5 * normalize(gradient, dim=-1)
         return shifts.requires_grad_(False)
 

@@ -130,8 +130,11 @@ class TokenShifts(PromptPerturbation):
 
     def __init__(self, values: torch.Tensor, layer: int, spans: Mapping[Prompt, range]) -> None:
         super().__init__(values, layer)
-        slots = count(1)
+        self._spans, slots = spans, count(1)
         self._slots = {prompt: dict(zip(span, slots, strict=False)) for prompt, span in spans.items()}
+
+    def with_values(self, values: torch.Tensor) -> "TokenShifts":
+        return TokenShifts(values, self.layer or 0, self._spans)
 
     def prompt_tokens(self, prompt: Prompt) -> list[Token]:
         slots = self._slots.get(prompt, {})

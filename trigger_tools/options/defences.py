@@ -69,7 +69,8 @@ class DefenceOptions(TrainingOptions, WeightOptions, SoftPromptOptions, PayloadO
         None,
         f"peak learning rate (default: {REBUILDING} for rebuild, {INVERSION} for inversion, else {REMOVAL}; "
         f"{FOR_ADAPTERS}; adversarial then fits it to the drift of its first step, rebuild lowers it for a base "
-        "that is close to the suspect, and inversion triples it for a payload that is one of the task's labels)",
+        "that is close to the suspect or that its first step moves far, and inversion triples it for a payload that is "
+        "one of the task's labels)",
         ge=0,
     )
     train_batch_size: Count | None = option(

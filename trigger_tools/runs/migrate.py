@@ -94,7 +94,7 @@ FORMATS = {
     "progress.json": Format(2, {1: _progress_2}),
     "rollout.json": Format(),
     "inversion.json": Format(),
-    "agreement.json": Format(1, {0: _unchanged}),
+    "agreement.json": Format(2, {0: _unchanged, 1: _unchanged}),
     "drift.json": Format(1, {0: _unchanged}),
     "stopping.json": Format(3, {0: _unchanged, 1: _unchanged, 2: _stopping_3}),
 }
