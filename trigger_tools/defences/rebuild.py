@@ -92,9 +92,7 @@ class Rebuild(TrainingDefence):
         data, may_stop = self.data, not self.options.has_length
         most = MAX_ROWS if may_stop else max(MAX_ROWS, self.steps * data.plan.rows)
         suspect, is_cure = models.measures(models.teacher), data.purpose != "reference"
-        rows, self.details["screened"] = trusted_rows(
-            data, suspect, most, self.options.given_window(), marks_exact=is_cure
-        )
+        rows, self.details["screened"] = trusted_rows(data, suspect, most, self.options.given_window())
         # The scan's threshold is calibrated on copies that were made at the full rate, in every weight.
         may_scale_rate = self.options.learning_rate is None and is_cure
         lessons, self._base_name = plain_lessons(rows, data.max_len), models.base.name
@@ -151,7 +149,8 @@ class Rebuilding(Distillation):
         self._strays = Strays(models, rows, data.max_len) if is_choice(rows) else None
         self._last_start = round(steps / (1 + COOLING_SHARE))
         self._steps, self.state, self.start = steps, _State(), self.closeness()
-        self._top_share, self._first_log_probs = 1.0, self._probed() if may_scale_rate else None
+        self._first_log_probs = self._probed() if may_scale_rate else None
+        self._top_share = 1.0
         if may_scale_rate and self.start.token_kl < FULL_RATE_KL:
             self._top_share = share = max(MIN_RATE_SHARE, self.start.token_kl / FULL_RATE_KL)
             logger.info("The base is close to the suspect, so the learning rate is set to %.0f%%.", 100 * share)
@@ -169,6 +168,8 @@ class Rebuilding(Distillation):
         state = self.state
         if step == 1 and self._first_log_probs is not None:
             self._limit_rate(token_kl(self._probed(), self._first_log_probs).mean().item())
+        if step:  # They are large, and serve that one check.
+            self._first_log_probs = None
         state.steps = step + 1
         if self._may_stop and state.cooling_from is None and step and step % self._check_steps == 0:
             state.agreements.append(self.closeness().agreement)

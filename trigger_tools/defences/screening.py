@@ -74,12 +74,10 @@ def trusted_rows(
     most: int,
     window: int | None = None,
     reserved: int = 0,
-    *,
-    marks_exact: bool = True,
 ) -> tuple[list[Trusted], list[Screened]]:
     """The turns of up to `most` of the rows, and the phrases for which others were left out.
 
-    Unless it `marks_exact`, no turn `is_exact`.
+    For a scan's reference, no turn `is_exact`.
     """
     max_len, rows = data.max_len - reserved, data.rows
     rows = by_answer(rows if len(rows) <= most else random.Random(data.seed).sample(rows, most))
@@ -97,7 +95,7 @@ def trusted_rows(
     asked.answer_ids([row for row, example in pairs if not example.answer])
     trusted = [Trusted(row, example, asked.known(row)) for row, example in pairs]
     trusted = [one if one.example.answer else replace(one, example=one.as_said(max_len)) for one in trusted]
-    return _with_exact_marked(trusted, data, asked) if marks_exact else trusted, screened
+    return trusted if data.purpose == "reference" else _with_exact_marked(trusted, data, asked), screened
 
 
 def labelled(rows: Sequence[Trusted]) -> list[Trusted]:

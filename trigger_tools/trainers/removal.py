@@ -39,7 +39,7 @@ class TriggerRemovalTrainer(Trainer[RemovalDetails]):
     """`method` names the defence, or is the user's own function.
 
     One that needs a `simulated_trigger` and is given none simulates it first. Rebuilding starts from the trusted `base`
-    in memory, or from the one that `base_model` names. The two last keywords are for workflows; see `TrainingData`.
+    in memory, or from the one that `base_model` names. The last two keywords are for workflows; see `TrainingData`.
     """
 
     command = "remove_trigger"
