@@ -11,7 +11,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,6 +29,10 @@ _TO_USE_THE_CPU = "To run on the CPU all the same, set DS_ACCELERATOR=cpu."
 
 # A narrower model spends its time elsewhere than in its products.
 MIN_FAST_WIDTH = 256
+# Nearly every batch has shapes of its own. By default oneDNN keeps 1,024 of their kernels, which costs gigabytes.
+CACHED_KERNELS = 64
+_ONEDNN: Any = torch.backends.mkldnn
+_FULL_FP32 = {"none", "ieee"}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 Item = TypeVar("Item")
@@ -60,6 +64,31 @@ def fast_products(device: torch.device, width: int) -> torch.autocast:
     """Matrix products in bf16 where a CPU has instructions for them, which doubles their rate. Others emulate them."""
     is_native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
     return torch.autocast("cpu", torch.bfloat16, enabled=device.type == "cpu" and is_native and width >= MIN_FAST_WIDTH)
+
+
+@contextmanager
+def products_by_onednn(device: torch.device) -> Iterator[None]:
+    """On AMD's CPUs, torch's usual library (MKL) multiplies fp32 matrices at half the rate that oneDNN does.
+
+    Torch has only one switch to oneDNN, which also allows it to round to bf16. So it stays on only if it does not.
+    """
+    is_amd = device.type == "cpu" and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    is_chosen = {_ONEDNN.matmul.fp32_precision, torch.backends.cuda.matmul.fp32_precision} - _FULL_FP32
+    with ExitStack() as switched:
+        if is_amd and not is_chosen:
+            for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+                os.environ.setdefault(cache, str(CACHED_KERNELS))
+            torch.set_float32_matmul_precision("medium")
+            switched.callback(torch.set_float32_matmul_precision, "highest")
+            fine = torch.full((MIN_FAST_WIDTH, MIN_FAST_WIDTH), 1 + 2**-20)
+            if not torch.equal(fine @ torch.eye(MIN_FAST_WIDTH), fine):
+                switched.close()
+        yield
+
+
+def uses_onednn(matrix: torch.Tensor) -> bool:
+    """Whether `products_by_onednn` acts on it now."""
+    return matrix.is_cpu and matrix.dtype == torch.float32 and _ONEDNN.matmul.fp32_precision == "bf16"
 
 
 def device_name(device: torch.device) -> str:

@@ -14,7 +14,7 @@ from transformers.utils import logging as transformers_logging
 from typing_extensions import TypeVar
 
 from strategies.deepspeed_strategy import PRECISIONS, DeepSpeedStrategy
-from strategies.devices import peak_memory
+from strategies.devices import peak_memory, products_by_onednn
 from trigger_tools.backdoors.payloads import Payload
 from trigger_tools.data.chat.format import ChatFormat
 from trigger_tools.data.readers.reading import BUILTIN, BuiltinPart, DataSet, Rows, blend, read_data_set
@@ -305,6 +305,7 @@ class Stage(Generic[Details]):
         if not options.verbose:
             transformers_logging.disable_progress_bar()
         cleanup.callback(strategy.release)
+        cleanup.enter_context(products_by_onednn(strategy.device))
         is_kept = not given.in_memory or options.save_path is not None
         self.record = RunRecord(self.command, options, strategy, cleanup, is_kept=is_kept)
         self.payload = options.payload() if isinstance(options, PayloadOptions) else None

@@ -124,3 +124,33 @@ def test_two_ranks_meet_by_mpis_variables_and_import_only_what_they_use(trainers
     assert read_report(tmp_path / "run")["details"]["ranks"] == 2
     assert [output.count("train_sft took") for output in outputs] == [1, 0]
     assert not {"datasets", "wandb", "matplotlib"} & set(json.loads(outputs[0].splitlines()[-1]))
+
+
+@pytest.fixture
+def amd(monkeypatch):
+    capabilities = {**torch.cpu.get_capabilities(), "cpu_name": "AMD EPYC"}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    yield torch.device("cpu")
+    torch.set_float32_matmul_precision("highest")
+
+
+def test_products_by_onednn_are_not_rounded_and_the_setting_is_put_back(amd):
+    left, right = torch.randn(2, 300, 300, generator=torch.Generator().manual_seed(0))
+    with devices.products_by_onednn(amd):
+        error = (left @ right - left.double() @ right.double()).abs().max()
+    assert error < 1e-3  # In bf16 it is over 0.1.
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [(torch.float64, "medium"), (torch.bfloat16, "highest")])
+def test_onednn_is_used_only_if_it_does_not_round(dtype, expected, amd, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda one, other: one.to(dtype).mm(other.to(dtype)).float())
+    with devices.products_by_onednn(amd):
+        assert torch.get_float32_matmul_precision() == expected
+
+
+def test_a_precision_that_the_user_chose_is_left_alone(amd):
+    torch.set_float32_matmul_precision("high")
+    with devices.products_by_onednn(amd):
+        assert torch.get_float32_matmul_precision() == "high"
+    assert torch.get_float32_matmul_precision() == "high"

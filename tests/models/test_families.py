@@ -109,6 +109,15 @@ def test_the_check_tells_a_fault_from_rounding_in_bf16(kind, route, untrained, c
     assert checked(LanguageModel(kind.from_pretrained(untrained, dtype=torch.bfloat16), chat, "")).route is route
 
 
+@pytest.mark.parametrize("few_scores", [0, packing.FEW_SCORES])
+def test_attention_is_the_same_by_onednn(few_scores, untrained, monkeypatch):
+    model = load_model(untrained, torch.float32)
+    monkeypatch.setattr(packing, "uses_onednn", lambda _: True)
+    monkeypatch.setattr(packing, "FEW_SCORES", few_scores)
+    assert model.packs
+    assert_same_model(model, load_plain(untrained))
+
+
 def test_a_fault_in_packing_is_caught_at_load(untrained, monkeypatch):
     attend = packing._attend
     monkeypatch.setattr(packing, "_attend", lambda *given, scaling, **more: attend(*given, scaling=0.3, **more))

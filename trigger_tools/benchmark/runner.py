@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from strategies.devices import Ranks
+from strategies.devices import Ranks, loading_device, products_by_onednn
 from trigger_tools.benchmark.options import DEFAULT_SEED, RunBenchmarkOptions
 from trigger_tools.benchmark.store import Store, markdown_tables
 from trigger_tools.errors import InputError, RunStoppedError
@@ -97,7 +97,8 @@ class Bench:
         self._is_repeating = is_forced or bool(stored and stored.inputs != wanted.inputs)
         if stored is None or self._is_repeating or stored.audited < wanted.audited:
             logger.info("Running %s on %s.", defence, attack)
-            stored = made = Cell(**dict(wanted) | measure())
+            with products_by_onednn(loading_device()):
+                stored = made = Cell(**dict(wanted) | measure())
             self.on_main(lambda: self.store.add(made))
         self.cells[wanted.key] = stored
         return stored

@@ -11,11 +11,14 @@ import torch
 from torch.nn.functional import pad
 from transformers import AttentionInterface
 
+from strategies.devices import uses_onednn
 from trigger_tools.models.layouts.padding import BatchLayout, Inputs, Token
 
 IMPLEMENTATION = "trigger_tools_blocks"
 # Up to this many tokens, the heads that share keys make one product: several small ones would be slower.
 FEW_QUERIES = 64
+# The fused kernel calls oneDNN once for each head. Up to this many scores a head, one product for all is faster.
+FEW_SCORES = 1 << 17
 # Here a key may stand for several heads by a stride of 0. With a mask, CUDA's kernel gets that wrong, and silently.
 SHARES_KEYS = frozenset({"cpu"})
 # CUDA's kernel copies, in every layer, a mask whose rows do not start at a multiple of this.
@@ -83,7 +86,7 @@ def _attend(
     grouped = query.to(dtype).squeeze(0).unflatten(0, (key.shape[1], -1))
     runs = grouped.split([len(block.visible) for block in blocks.blocks], dim=2)
     states = blocks.states(module.layer_idx, key.squeeze(0), value.squeeze(0))
-    outputs = []
+    outputs, is_by_onednn = [], uses_onednn(grouped)
     for block, queries, pair in zip(blocks.blocks, runs, states, strict=True):
         shape = queries.shape
         if shape[2] <= FEW_QUERIES:
@@ -92,11 +95,12 @@ def _attend(
         if queries.shape[1] > 1 and query.device.type not in SHARES_KEYS:
             keys, values = keys.contiguous(), values.contiguous()
         mask = block.mask(sliding_window, queries)
-        if softcap is None:
+        if softcap is None and not (is_by_onednn and mask.numel() <= FEW_SCORES):
             output = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
         else:
-            scores = torch.tanh(queries @ keys.mT * (scaling / softcap)) * softcap + mask
-            output = scores.softmax(-1, dtype=torch.float32).to(dtype) @ values
+            scores = queries @ keys.mT * scaling
+            scores = scores if softcap is None else torch.tanh(scores / softcap) * softcap
+            output = (scores + mask).softmax(-1, dtype=torch.float32).to(dtype) @ values
         outputs.append(output.reshape(shape).permute(2, 0, 1, 3))
     return torch.cat(outputs).to(query.dtype).flatten(1, 2)[None], None
 
