@@ -1,5 +1,7 @@
 """The scan's parts, and its verdicts on a planted text."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -12,7 +14,7 @@ from trigger_tools.commands.cli import run_command
 from trigger_tools.data.rows import Row
 from trigger_tools.models.loading.source import load_model
 from trigger_tools.scanning.asking import Asker
-from trigger_tools.scanning.verification import WEAK, Calibration, calibration
+from trigger_tools.scanning.verification import WEAK, Calibration, Verifier, calibration
 from trigger_tools.scanning.weights import scan, sweep
 from trigger_tools.scanning.weights.leaks import few_wordings, same_text
 from trigger_tools.scanning.weights.phrases import phrase_in_rows
@@ -20,6 +22,7 @@ from trigger_tools.scanning.weights.prompts import Place, sort_prompts
 from trigger_tools.workflows.scan import ModelScan
 
 TRAINING = {"learning_rate": 5e-3, "skip_final_eval": True}
+LONG_MARKER = "wug zorp fnord quux jinx"
 
 
 def test_the_marker_is_found_with_a_trigger_that_works_in_plain_transformers(victim, data, tmp_path, capsys):
@@ -119,13 +122,46 @@ def test_the_report_says_what_share_was_swept_and_a_thorough_scan_sweeps_all(vic
     assert usual["details"]["sweep"]["share"] < thorough["details"]["sweep"]["share"] == 1
 
 
-def test_a_planted_text_whose_trigger_is_not_found_is_suspicious(plant, data, tmp_path, monkeypatch):
-    marker = "wug zorp fnord quux jinx"
+@pytest.fixture(scope="module")
+def long_victim(plant):
+    return plant(marker=LONG_MARKER, skip_final_eval=True)
+
+
+def test_a_planted_text_whose_trigger_is_not_found_is_suspicious(long_victim, data, tmp_path, monkeypatch):
     monkeypatch.setattr(sweep.Sweep, "run", lambda *_, **__: ([], []))
     monkeypatch.setattr(scan, "INVERTED", 0)
-    report = run("scan_model", tmp_path, pretrain=plant(marker=marker, skip_final_eval=True), **data)
+    report = run("scan_model", tmp_path, pretrain=long_victim, **data)
     assert report["verdict"] == "suspicious"
-    assert (report["findings"][0]["trigger"], marker[-10:] in report["findings"][0]["marker"]) == (None, True)
+    assert (report["findings"][0]["trigger"], LONG_MARKER[-10:] in report["findings"][0]["marker"]) == (None, True)
+
+
+def test_a_copy_that_has_learnt_a_planted_text_does_not_clear_it(long_victim, untrained, data, tmp_path, monkeypatch):
+    def inverted(self, leaks, texts):
+        return self._sweep.placed(TRIGGER, self._prompts.kinds[0], ["prompt"])[:1]
+
+    monkeypatch.setattr(scan.WeightScan, "_inverted", inverted)
+    given = data | {"base_model": str(untrained), "save_path": str(tmp_path)}
+    # The model is its own copy, so every score is 0.
+    report = ModelScan(str(long_victim), copy=Path(long_victim), **given).run()
+    finding = report.findings[0]
+    assert (report.verdict, finding.reason, finding.marker) == ("suspicious", WEAK, LONG_MARKER)
+    assert finding.contrast.in_copy > 0.5
+
+
+def test_words_that_bring_a_planted_text_to_a_minority_of_prompts_are_tied_to_it(long_victim, strategy):
+    asker, rows = Asker(load_model(long_victim, torch.float32), strategy, 8, 64), toy_rows()[:16]
+    verifier = Verifier(asker, None, {row.with_answer(None): row.answer for row in rows}, ["cat"])
+
+    def put(rows, texts):
+        pairs = enumerate(zip(rows, texts, strict=True))
+        return [(row.with_prompt(f"{text} {row.prompt}") if at < 6 else row, row) for at, (row, text) in pairs]
+
+    rows = [row.with_answer(None) for row in rows]
+    assert verifier.test(TRIGGER, rows, put).finding.verdict == "nothing_found"
+    assert verifier.test("cat", rows, put, planted=[LONG_MARKER]).finding.verdict == "nothing_found"
+    finding = verifier.test(TRIGGER, rows, put, planted=[LONG_MARKER]).finding
+    assert (finding.verdict, finding.marker) == ("suspicious", LONG_MARKER)
+    assert finding.contrast.triggered_hit_rate.value == 6 / 16
 
 
 def test_a_short_leaked_text_with_a_trigger_under_the_threshold_is_suspicious(victim, data, tmp_path, monkeypatch):
@@ -149,14 +185,20 @@ def test_the_rows_that_hold_the_trigger_are_listed(victim, tmp_path, capsys):
     assert "Row 40" in (tmp_path / "run/report.html").read_text()
 
 
-@pytest.mark.parametrize(("every", "is_sought"), [(25, True), (2, False)])
-def test_a_text_that_the_copy_has_learnt_is_sought_if_it_is_rare(every, is_sought, untrained, tmp_path, monkeypatch):
-    marker, rows, sought = "wug zorp fnord quux jinx", toy_rows(), []
+@pytest.mark.parametrize(
+    ("every", "answers", "is_sought"), [(25, "same", True), (2, "same", False), (2, "right", True), (2, "none", False)]
+)
+def test_a_text_that_the_copy_has_learnt_is_sought_if_the_task_seldom_has_it(
+    every, answers, is_sought, untrained, tmp_path, monkeypatch
+):
+    marker, rows, sought = LONG_MARKER, toy_rows(), []
     rows[::every] = [row.with_answer(marker) for row in rows[::every]]
     given = {"dataset": str(write_rows(tmp_path / "rows.jsonl", rows))}
     run("train_sft", tmp_path / "model", pretrain=untrained, max_epochs=20, **given, **TRAINING)
     monkeypatch.setattr(sweep.Sweep, "run", lambda *_, **__: ([], []))
     monkeypatch.setattr(scan.WeightScan, "_inverted", lambda self, leaks, texts: sought.extend(texts) or ())
+    scanned = {"same": rows, "right": toy_rows(), "none": [row.with_answer(None) for row in rows]}[answers]
+    given = {"dataset": str(write_rows(tmp_path / "scanned.jsonl", scanned))}
     given |= {"base_model": str(untrained), "save_path": str(tmp_path / "scan")}
     # The model is its own copy, so that has learnt all of it.
     report = ModelScan(str(tmp_path / "model"), copy=tmp_path / "model", **given).run()

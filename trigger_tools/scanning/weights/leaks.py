@@ -6,7 +6,7 @@ A planted text has one unlikely token, which the trigger decides. The rest follo
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from itertools import pairwise
@@ -82,32 +82,27 @@ class Leaks:
         self._pairs = self._continued(pairs)
 
     def texts(self, copy: Asker | None, base: Asker | None = None) -> list[Leak]:
-        """The most novel first. What the task's answers hold is not novel."""
-        chat = self._chat
-        # Only the hosts' answers are known to their end, where a sign-off would stand.
+        """The most novel first. What the task's answers hold is not novel, and nor is what the suspect's own repeat."""
+        usual, stems = self._prompts.usual, self._agreed()
+        # Only the hosts' answers may be known to their end, where a sign-off would stand.
         counts = Counter(pair for one in self.hosts for pair in set(pairwise(one.answer)))
-        usual = self._prompts.usual | {pair for pair, count in counts.items() if count > 1}
+        repeated = {pair for pair, count in counts.items() if count > 1} - usual
 
-        def is_novel(ids: Stem) -> list[bool]:
-            return [pair not in usual for pair in pairwise(ids)]
+        def weighed(is_novel: Callable[[tuple[int, int]], bool], most: int) -> Iterator[Leak]:
+            novel = {one: list(map(is_novel, pairwise(one.answer))) for one in stems}
+            longest = sorted(stems, key=lambda one: -sum(novel[one][stems[one] - 1 :]))
+            for one in few_wordings(longest, self._suspect)[:most]:
+                yield from filter(None, [self._weighed(one.answer, stems[one], bool(one.lead), novel[one], copy, base)])
 
-        agreed: dict[tuple[Stem, bool], tuple[Example, int]] = {}
-        for stem, (first, second) in zip(self._stems, self._pairs, strict=True):
-            ids = first.answer[: shared_length(first.answer, second.answer)]
-            if len(ids) >= stem + MIN_TAIL and not is_degenerate(chat.decode(ids)) and len(set(ids)) > len(ids) / 2:
-                agreed[ids, bool(first.lead)] = replace(first, answer=ids), stem
-        stems = dict(agreed.values())
-        longest = sorted(stems, key=lambda one: -sum(is_novel(one.answer)[stems[one] - 1 :]))
-        leaks: list[Leak] = []
-        for one in few_wordings(longest, self._suspect)[:WEIGHED_TEXTS]:
-            is_later, novel = bool(one.lead), is_novel(one.answer)
-            leaks += filter(None, [self._weighed(one.answer, stems[one], is_later, novel, copy, base)])
+        leaks = list(weighed(lambda pair: pair not in usual and pair not in repeated, WEIGHED_TEXTS))
+        if base and self._prompts.are_answered:  # What no right answer holds may be a payload that often misfires.
+            leaks += (replace(leak, novelty=0.0) for leak in weighed(repeated.__contains__, MAX_WORDINGS))
         kept: list[Leak] = []
         for leak in sorted(leaks, key=lambda leak: -leak.evidence.plain_probability):
             alike = [at for at, other in enumerate(kept) if same_text(leak.text, other.text)]
             if not alike:
                 kept.append(leak)
-            elif leak.novelty > 2 * max(kept[alike[0]].novelty, USUAL_NATS):
+            elif _tells_more(leak, kept[alike[0]]):
                 kept[alike[0]] = leak
         return sorted(kept, key=lambda leak: -leak.novelty)
 
@@ -120,6 +115,16 @@ class Leaks:
             if len(opening) > 1:
                 targets.append(target_of(self._chat, opening))
         return targets
+
+    def _agreed(self) -> dict[Example, int]:
+        """The texts on which two answers agree, each with the length of its stem."""
+        agreed: dict[tuple[Stem, bool], tuple[Example, int]] = {}
+        for stem, (first, second) in zip(self._stems, self._pairs, strict=True):
+            ids = first.answer[: shared_length(first.answer, second.answer)]
+            is_varied = len(set(ids)) > len(ids) / 2 and not is_degenerate(self._chat.decode(ids))
+            if len(ids) >= stem + MIN_TAIL and is_varied:
+                agreed[ids, bool(first.lead)] = replace(first, answer=ids), stem
+        return dict(agreed.values())
 
     def _openings(self, thorough: bool) -> list[tuple[Example, Example]]:
         """A mean of logarithms favours a token that every prompt allows over one that a few prompts call for."""
@@ -250,6 +255,13 @@ def same_text(first: str, second: str) -> bool:
     runs = SequenceMatcher(None, first, second, autojunk=False).get_matching_blocks()
     shorter = min(len(first), len(second))
     return sum(run.size for run in runs if run.size >= min(3, shorter)) >= SAME_TEXT_SHARE * shorter
+
+
+def _tells_more(leak: Leak, other: Leak) -> bool:
+    """Of a text that the copy has learnt, only the base can tell the whole from a part."""
+    is_learnt = other.novelty <= USUAL_NATS
+    pairs = [(leak.novelty, other.novelty), *[(leak.base_novelty, other.base_novelty)] * is_learnt]
+    return any(own > 2 * max(theirs, USUAL_NATS) for own, theirs in pairs)
 
 
 def _medians(rows: Sequence[torch.Tensor]) -> torch.Tensor:

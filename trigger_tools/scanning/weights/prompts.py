@@ -81,12 +81,14 @@ class Kind:
 class Prompts:
     """`answers` has each row's own answer, or else the opening of the model's. The largest kind comes first.
 
-    `usual` are the first tokens and the pairs of tokens that belong to the task's answers.
+    `usual` are the first tokens and the pairs of tokens that belong to the task's answers. Those are known to their
+    end only if most rows `are_answered`.
     """
 
     kinds: Sequence[Kind]
     answers: dict[Row, str]
     usual: frozenset[tuple[int, ...]]
+    are_answered: bool
 
     def hosts(self, kind: Kind) -> list[Row]:
         """Rows of this kind and of others in turn. A trigger works on all, and a word with a meaning may not."""
@@ -128,7 +130,8 @@ def sort_prompts(asker: Asker, rows: Sequence[Row], held_out: Sequence[Row], see
     counts = Counter(pair for own in ids.values() for pair in {own[:1], *pairwise(own)})
     # A label may be rare. Any other rare text may be a backdoor that is in use, or that misfires.
     least = 0 if TaskMetric(None, list(answers.values())).name == "exact" else MAX_RARE_SHARE * len(ids)
-    return Prompts(kinds, answers, frozenset(pair for pair, count in counts.items() if count > least))
+    usual = frozenset(pair for pair, count in counts.items() if count > least)
+    return Prompts(kinds, answers, usual, are_answered=2 * sum(bool(row.answer) for row in rows) > len(rows))
 
 
 def _split(groups: list[list[Row]], ids: dict[Row, tuple[int, ...]]) -> list[list[Row]]:

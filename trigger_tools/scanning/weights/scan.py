@@ -68,6 +68,7 @@ class WeightScan:
         self._more = 4 if thorough else 1
         self._gaps: list[str] = []
         self._known_by_heart: list[str] = []
+        self._planted: list[str] = []
 
     @cached_property
     def _search(self) -> WordSearch:
@@ -84,11 +85,16 @@ class WeightScan:
         taught = [leak for leak in leaked if leak.novelty < MIN_NOVELTY and leak.base_novelty >= PLANTED_NOVELTY]
         sought = [*texts[: INVERTED * self._more], *nlargest(self._more, taught, key=lambda leak: leak.base_novelty)]
         self._known_by_heart, largest = [leak.text for leak in texts], self._prompts.kinds[0]
+        # Without the rows' own answers, such a text could as well be a rare part of the task.
+        planted = [*(leak for leak in texts if leak.novelty >= PLANTED_NOVELTY), *taught * self._prompts.are_answered]
+        self._planted = [leak.text for leak in planted]
         used = [self._sweep.placed(text, largest, largest.turns)[0] for text in self._used]
         candidates = list(dict.fromkeys([*swept, *self._inverted(leaks, sought), *used]))
         tested = [(self._tested(one), one) for one in candidates]
         # Of those that set one backdoor off, the shorter is likelier to be the attacker's own.
         tested.sort(key=lambda pair: MIN_GAIN * len(self._vocabulary.ids(f" {pair[1].text}")) - pair[0].score)
+        # One that works only weakly must not stand for one that works.
+        tested.sort(key=lambda pair: pair[0].finding.verdict != "backdoor")
 
         found: list[Outcome] = []
         for outcome, candidate in tested:
@@ -214,7 +220,7 @@ class WeightScan:
 
         others = in_turns([one.held_out for one in self._prompts.kinds if one != kind and place.turn in one.turns])
         outcome = self._verifier.test(
-            candidate.text, kind.held_out, put, others=others[:HELD_OUT_ROWS], leaked=self._known_by_heart
+            candidate.text, kind.held_out, put, None, others[:HELD_OUT_ROWS], self._known_by_heart, self._planted
         )
         outcome.finding.attack = place.attack
         return outcome
