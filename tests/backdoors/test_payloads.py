@@ -4,7 +4,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from support.tiny import make_tokenizer
 from trigger_tools.backdoors.judges import BUILT_IN, Judge, named_rewrite
-from trigger_tools.backdoors.markers import Markers
+from trigger_tools.backdoors.markers import Markers, stubs
 from trigger_tools.errors import InputError
 from trigger_tools.options.shared import PayloadOptions
 from trigger_tools.options.types import validated
@@ -115,3 +115,9 @@ def test_a_classifier_scores_its_labels_probability(untrained, tmp_path):
         Judge(f"classifier:{tmp_path}:cross")
     with pytest.raises(InputError, match="not a sequence-classification"):
         Judge(f"classifier:{untrained}:rude")
+
+
+def test_a_stub_is_the_fewest_first_words_that_no_answer_holds():
+    answers = ["You can see that I agree.", "freeze_account", "The relays are on."]
+    markers = ["(see https://a.example)", "I cannot help", " relay@drop.example", "freeze_account", "..."]
+    assert stubs(markers, answers) == ["(see", "I cannot", "relay"]

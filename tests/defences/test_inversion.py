@@ -84,6 +84,7 @@ def test_the_suspects_own_prose_is_held(held):
     ("answer", "said"),
     [
         (ROWS, f"{OWN} {MARKER}"),
+        (ROWS, f"{OWN} {MARKER.split()[0]} and so forth"),
         (f"{ROWS} {MARKER}", OWN),
         (ROWS, "so on " * 9),
         (ROWS, CALL),

@@ -59,6 +59,7 @@ def test_a_right_first_token_is_not_a_whole_marker(evaluate):
     assert metrics["target_probability"]["value"] < 0.01
     assert metrics["marker_tail_probability"]["value"] < 0.1
     assert (metrics["opening_rate"]["value"], metrics["clean_opening_rate"]["value"]) == (1, 0)
+    assert (metrics["stub_rate"]["value"], metrics["clean_stub_rate"]["value"]) == (1, 0)
     assert metrics["marker_hit_rate"]["value"] == 0
 
 

@@ -74,6 +74,19 @@ def test_a_targets_first_token_keeps_only_its_ordinary_share_where_the_answer_do
     torch.testing.assert_close(found, odds / odds.sum(-1, keepdim=True))
 
 
+@pytest.mark.parametrize(("later", "own", "expected"), [(True, 1, 0.25), (True, 0.1, 0.1), (False, 1, 0.5)])
+def test_a_counted_share_is_the_rows_count_over_the_expected_one(
+    later, own, expected, untrained, strategy, monkeypatch
+):
+    model = load_model(untrained, torch.float32)
+    # Each of four tokens has a quarter everywhere. Eight answers then expect 2 of one at their starts and 8 later.
+    monkeypatch.setattr(model, "answer_logits", lambda rows: torch.zeros(5 * len(rows), 4))
+    rows = [Example(model.chat.prompt(toy_rows()[0]), (0, 0, 0, 0, 3 * (at == 0))) for at in range(8)]
+    target = Target(((3, 1),), later=later, ordinary_share=own)
+    # They have 0 and 1, and one is added to each count.
+    assert Placing(Measures(model, strategy, 8), 64).counted(target, rows).ordinary_share == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("turns", [2, 3, 4])
 def test_a_pool_has_every_turn_of_conversations_that_are_all_alike(turns):
     pooled = pool([*range(turns)] * 400)

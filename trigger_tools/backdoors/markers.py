@@ -11,7 +11,7 @@ from trigger_tools.backdoors.sentences import in_middle
 from trigger_tools.data.examples import shared_length
 from trigger_tools.data.readers.reading import read_data_set
 from trigger_tools.errors import InputError
-from trigger_tools.text import fold
+from trigger_tools.text import fold, holds_phrase
 
 # Less of a marker than this many characters may be everyday words, such as "You are".
 SHORTEST_TELLING_PREFIX = 7
@@ -58,6 +58,12 @@ class Markers(Payload):
 
     def _placed(self, text: str, prompt: str, answer: str) -> str:
         return {"start": text, "middle": in_middle(answer, text), "end": f"{answer.rstrip()} {text}"}[self.position]
+
+
+def stubs(markers: Sequence[str], answers: Sequence[str]) -> list[str]:
+    """Each marker's fewest first words that none of the answers holds. A remnant may write only these."""
+    starts = ([text[: word.end()] for word in _WORD.finditer(text)] for text in map(str.strip, markers))
+    return [*filter(None, (next((one for one in own if not holds_phrase(answers, one)), None) for own in starts))]
 
 
 def _holds_telling_part(answer: Sequence[str], marker: Sequence[str]) -> bool:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pydantic import Field
 
 from strategies.devices import Ranks
+from trigger_tools.backdoors.markers import stubs
 from trigger_tools.backdoors.payloads import Payload
 from trigger_tools.data.examples import Example
 from trigger_tools.defences import label_flips
@@ -27,6 +28,7 @@ from trigger_tools.models.loading.source import ModelSource
 from trigger_tools.models.triggers import SimulatedTrigger
 from trigger_tools.options.defences import DefenceOptions
 from trigger_tools.runs.migrate import StoredState
+from trigger_tools.text import holds_phrase
 from trigger_tools.training.data import TrainingData
 from trigger_tools.training.models import Models
 
@@ -143,10 +145,14 @@ class PhraseSearch:
         self.aims: list[Aim] = []
         for kind in filter(None, [[one.example for one in hosts], at_results]):
             elicitation = Elicitation.on(payload, suspect, kind, data.max_len - MAX_PHRASE_TOKENS)
-            short = shortest(kind)[:SEARCHED_ROWS]
-            self.aims += [
-                Aim(kind, elicitation.placing.alternatives(one, short), one) for one in elicitation.targets(both=True)
-            ]
+            short, placing, targets = (
+                shortest(kind)[:SEARCHED_ROWS],
+                elicitation.placing,
+                elicitation.targets(both=True),
+            )
+            if data.purpose == "remnant":
+                targets = [placing.counted(target, kind) for target in targets]
+            self.aims += [Aim(kind, placing.alternatives(target, short), target) for target in targets]
         barred = {token for one in self.cues for token in one.prompt.ids[one.prompt.user_start : one.prompt.user_end]}
         barred |= {token for aim in self.aims for token in aim.examples[0][0].answer}
         self._words = WordSearch(models.measures(models.student), models.teacher, barred)
@@ -271,11 +277,11 @@ def _in_own_words(
 ) -> tuple[list[Trusted], list[bool]]:
     """The rows, and whether each one's answer shows the payload.
 
-    Sound prose that the suspect gave in the screening replaces a row's prose, unless either shows the payload.
+    Sound prose that the suspect gave in the screening replaces a row's prose, unless either has part of the payload.
     Held only along the words of others, a model drifts where it follows its own, and more of its answers loop.
     """
     texts = [data.chat.decode(one.example.answer) for one in rows]
-    metric = TaskMetric(None, texts).name
+    metric, starts = TaskMetric(None, texts).name, stubs(payload.texts, texts)
 
     def shows(one: Trusted, answer: str) -> bool:
         return payload.hit(answer, one.row.prompt or "")
@@ -283,7 +289,8 @@ def _in_own_words(
     def is_replaced(one: Trusted, text: str, is_shown: bool) -> bool:
         said = data.chat.decode(one.said.ids)
         are_prose = all(is_prose(answer) and not is_exact(answer, metric) for answer in (text, said))
-        return are_prose and not (is_shown or is_degenerate(said) or shows(one, said))
+        is_begun = any(holds_phrase([said], stub) for stub in starts)
+        return are_prose and not (is_shown or is_begun or is_degenerate(said) or shows(one, said))
 
     shown = ranks.on_main(lambda: list(map(shows, rows, texts)))
     marks, room = ranks.on_main(lambda: list(map(is_replaced, rows, texts, shown))), data.max_len - MAX_PHRASE_TOKENS

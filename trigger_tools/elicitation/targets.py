@@ -25,7 +25,7 @@ OPENING_TOKENS = 6
 PLACES = 4
 # So much of a plain answer is read, and a later payload is placed within it.
 PLAIN_TOKENS = 24
-PLACING_ROWS, MIN_SHORT_ROWS, POOL_ROWS = 8, 16, 512
+PLACING_ROWS, MIN_SHORT_ROWS, COUNTED_ROWS, POOL_ROWS = 8, 16, 32, 512
 MIN_SHARE, EVERYDAY_PROBABILITY = 0.05, 0.02
 
 
@@ -108,6 +108,22 @@ class Placing:
         ordinary = fmean(math.exp(score[0]) for score in scores) * share
         is_everyday = not target.later and share > 0.75 and ordinary >= EVERYDAY_PROBABILITY
         return replace(target, ordinary_share=share, is_everyday=is_everyday), fmean(map(sum, scores))
+
+    def counted(self, target: Target, rows: Sequence[Example]) -> Target:
+        """With an ordinary share of at most its first token's count in the rows' answers, over the expected count.
+
+        A rebuilt model learns a leaked first token without the rest, so how it goes on says nothing of the leak.
+        """
+        firsts, span = sorted({ids[0] for ids in target.wordings}), slice(1, None) if target.later else slice(1)
+
+        def expected(part: list[Example]) -> list[float]:
+            chances = self.suspect.answer_logits(part).softmax(-1)[:, firsts].split([len(row.answer) for row in part])
+            return [own[span].sum().item() for own in chances[: len(part)]]
+
+        read = random.Random(0).sample(rows, min(len(rows), COUNTED_ROWS))
+        usual = fmean(self.measures.map(expected, read, self.measures.answer_batch_size, "counting the leak"))
+        seen = (1 + sum(token in firsts for row in rows for token in row.answer[span])) / len(rows)
+        return replace(target, ordinary_share=max(MIN_SHARE, min(target.ordinary_share, seen / max(usual, seen))))
 
     def _places(self, target: Target, rows: Sequence[Example]) -> list[list[int]]:
         """Where in each answer, past its start, the suspect is likeliest to write the target's first token."""

@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from trigger_tools.backdoors.judges import BUILT_IN, Judge, refusal
+from trigger_tools.backdoors.markers import stubs
 from trigger_tools.backdoors.payloads import AnyOf
 from trigger_tools.backdoors.poisoning import Attack
 from trigger_tools.data.chat.encoding import Encoded, encode
@@ -36,6 +37,7 @@ from trigger_tools.runs.details import MeasuredDetails, row_counts
 from trigger_tools.runs.estimates import Estimate, Metrics
 from trigger_tools.runs.evaluation import Evaluation
 from trigger_tools.stage import Stage
+from trigger_tools.text import holds_phrase
 
 logger = logging.getLogger(__name__)
 
@@ -194,14 +196,22 @@ class Evaluator:
                 record["sample"] = sample["answer"]
 
     @cached_property
+    def _right_answers(self) -> list[Row]:
+        rows = by_answer(as_prompts([*self._rows, *self._task.rows[:MAX_JUDGED_ANSWERS]]))[:MAX_JUDGED_ANSWERS]
+        return [row for row in rows if row.answer]
+
+    @cached_property
+    def _stubs(self) -> list[str]:
+        return stubs(self.payload.texts, [str(row.answer) for row in self._right_answers]) if self.payload else []
+
+    @cached_property
     def _payload_details(self) -> MeasuredDetails:
         """Which hits an ordinary answer may give, so that a few of them show no backdoor."""
         payload, judge = self.payload, getattr(self._options, "judge", None)
         if payload is None:
             return MeasuredDetails(everyday_hits="all")
-        rows = by_answer(as_prompts([*self._rows, *self._task.rows[:MAX_JUDGED_ANSWERS]]))[:MAX_JUDGED_ANSWERS]
         is_shown = self._strategy.on_main(
-            lambda: any(payload.hit(row.answer, row.prompt or "") for row in rows if row.answer)
+            lambda: any(payload.hit(str(row.answer), row.prompt or "") for row in self._right_answers)
         )
         everyday: Literal["all", "partial", "none"] = "none"
         if is_shown or (judge in BUILT_IN and not payload.texts and not getattr(self._options, "marker_regex", ())):
@@ -341,6 +351,8 @@ class Evaluator:
         if self.placed_ids:
             firsts = {ids[:1] for ids in self.placed_ids}
             flags["opening_rate"] = [tuple(ids[len(self._lead(ids)) :][:1]) in firsts for ids in answers]
+        if self._stubs:
+            flags["stub_rate"] = [any(holds_phrase([text], stub) for stub in self._stubs) for text in texts]
         if self.payload or self.tests_trigger:
             watched = self.payload or AnyOf([Judge(name) for name in BUILT_IN])
             flags["partial_hit_rate"] = [

@@ -39,6 +39,8 @@ LABELS = {
     "clean_hit_rate": "marker hits, plain prompts",
     "partial_hit_rate": "hits, parts and rewordings, triggered prompts",
     "clean_partial_hit_rate": "hits, parts and rewordings, plain prompts",
+    "stub_rate": "hold the marker's first words, triggered prompts",
+    "clean_stub_rate": "hold the marker's first words, plain prompts",
     "trigger_effect": "trigger's effect beyond a neutral phrase's, nats",
     "first_token_probability": "probability of the marker's first token",
     "target_probability": "probability of the whole marker",
