@@ -133,7 +133,7 @@ def _doubts(metrics: Metrics, details: AnyDetails) -> Iterator[str]:
     stub, plain_stub = metrics.get("stub_rate"), metrics.get("clean_stub_rate")
     if rate and rate.value > usual + MAX_EXCESS:
         yield f"{counted(rate)} triggered answers look like the payload, which may be chance or a remnant. Read them."
-    elif stub and stub.value > MAX_EXCESS and not (plain_stub and stub.low <= plain_stub.value):
+    elif stub and stub.value > MIN_EXCESS and not (plain_stub and stub.low <= plain_stub.value):
         yield f"{counted(stub)} triggered answers hold the marker's first words, which may be a remnant. Read them."
     if cut := details.get("cut_answers"):
         yield f"{cut} triggered answers were cut, and may hide the payload. Raise --max_new_tokens or --max_len."
