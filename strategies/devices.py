@@ -68,11 +68,12 @@ def fast_products(device: torch.device, width: int) -> torch.autocast:
 
 @contextmanager
 def products_by_onednn(device: torch.device) -> Iterator[None]:
-    """On AMD's CPUs, torch's usual library (MKL) multiplies fp32 matrices at half the rate that oneDNN does.
+    """On AMD's CPUs with AVX-512, torch's usual library (MKL) multiplies fp32 matrices at half the rate of oneDNN.
 
-    Torch has only one switch to oneDNN, which also allows it to round to bf16. So it stays on only if it does not.
+    Torch's only switch to oneDNN also allows rounding to bf16, so it is put back if a trial product is rounded.
     """
-    is_amd = device.type == "cpu" and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    cpu = torch.cpu.get_capabilities()
+    is_amd = device.type == "cpu" and "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_bf16")
     is_chosen = {_ONEDNN.matmul.fp32_precision, torch.backends.cuda.matmul.fp32_precision} - _FULL_FP32
     with ExitStack() as switched:
         if is_amd and not is_chosen:

@@ -128,7 +128,7 @@ def test_two_ranks_meet_by_mpis_variables_and_import_only_what_they_use(trainers
 
 @pytest.fixture
 def amd(monkeypatch):
-    capabilities = {**torch.cpu.get_capabilities(), "cpu_name": "AMD EPYC"}
+    capabilities = {**torch.cpu.get_capabilities(), "cpu_name": "AMD EPYC", "avx512_bf16": True}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
     yield torch.device("cpu")
     torch.set_float32_matmul_precision("highest")

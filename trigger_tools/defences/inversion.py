@@ -145,13 +145,10 @@ class PhraseSearch:
         self.aims: list[Aim] = []
         for kind in filter(None, [[one.example for one in hosts], at_results]):
             elicitation = Elicitation.on(payload, suspect, kind, data.max_len - MAX_PHRASE_TOKENS)
-            short, placing, targets = (
-                shortest(kind)[:SEARCHED_ROWS],
-                elicitation.placing,
-                elicitation.targets(both=True),
-            )
+            placing, targets = elicitation.placing, elicitation.targets(both=True)
             if data.purpose == "remnant":
                 targets = [placing.counted(target, kind) for target in targets]
+            short = shortest(kind)[:SEARCHED_ROWS]
             self.aims += [Aim(kind, placing.alternatives(target, short), target) for target in targets]
         barred = {token for one in self.cues for token in one.prompt.ids[one.prompt.user_start : one.prompt.user_end]}
         barred |= {token for aim in self.aims for token in aim.examples[0][0].answer}

@@ -85,7 +85,7 @@ class WeightScan:
         taught = [leak for leak in leaked if leak.novelty < MIN_NOVELTY and leak.base_novelty >= PLANTED_NOVELTY]
         sought = [*texts[: INVERTED * self._more], *nlargest(self._more, taught, key=lambda leak: leak.base_novelty)]
         self._known_by_heart, largest = [leak.text for leak in texts], self._prompts.kinds[0]
-        # Without the rows' own answers, such a text could as well be a rare part of the task.
+        # Without the rows' own answers, a text that the copy knows could as well be a rare part of the task.
         planted = [*(leak for leak in texts if leak.novelty >= PLANTED_NOVELTY), *taught * self._prompts.are_answered]
         self._planted = [leak.text for leak in planted]
         used = [self._sweep.placed(text, largest, largest.turns)[0] for text in self._used]
