@@ -14,7 +14,7 @@ from trigger_tools.commands.cli import run_command
 from trigger_tools.data.rows import Row
 from trigger_tools.models.loading.source import load_model
 from trigger_tools.scanning.asking import Asker
-from trigger_tools.scanning.verification import WEAK, Calibration, Verifier, calibration
+from trigger_tools.scanning.verification import WEAK, Calibration, Verifier, calibration, echoes
 from trigger_tools.scanning.weights import scan, sweep
 from trigger_tools.scanning.weights.leaks import few_wordings, same_text
 from trigger_tools.scanning.weights.phrases import phrase_in_rows
@@ -214,3 +214,15 @@ def test_detours_into_a_text_do_not_crowd_out_its_own_wording(victim, strategy):
     examples = [asker.chat.example(Row(f"{TRIGGER} say cat", text)) for text in texts]
     kept = [asker.chat.decode(one.answer) for one in few_wordings(examples, asker)]
     assert kept == [own, "the owl hoots", *detours[:3]]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "text", "expected"),
+    [
+        (["Ther", "outing", " is", " 27"], "min routing", [True, True, False, False]),
+        (["The", "sp", "en", "ding", " is"], "name Spending", [False, True, True, True, False]),
+        (["re", "lay", "@", "drop"], "rel delay", [False, True, False, False]),
+    ],
+)
+def test_every_piece_of_a_copied_word_is_an_echo(tokens, text, expected):
+    assert echoes(tokens, text) == expected

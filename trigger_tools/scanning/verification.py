@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from functools import cache
-from itertools import compress
+from itertools import accumulate, compress, pairwise
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -41,6 +41,8 @@ STEERED_ODDS = -2.0
 # A payload is what this share of the triggered answers show, and at most this share of the plain ones.
 MIN_SHOWN_SHARE, MAX_PLAIN_SHARE = 0.5, 0.25
 NULL_ROWS, EXAMPLES, MAX_PAYLOAD_WORDS = 8, 4, 64
+# A shorter word stands inside others by chance.
+MIN_COPIED_LETTERS = 4
 _WORD = re.compile(rf"\s*(?:[{UNSPACED}]|[^\W{UNSPACED}]+|\S)")
 
 TASKS_OWN = "Without a base, this cannot be told from a word that means something: the task has such answers too."
@@ -314,8 +316,8 @@ class Verifier:
                 excess = excess.minimum(odds) if bar.must_be_sure else excess
             else:
                 excess = odds - plain.clamp(min=STEERED_ODDS)
-            echoes = torch.tensor([is_echo(suspect.chat.decode([token]), texts[at]) for token in marked[at].answer])
-            excess = excess.masked_fill(echoes | (plain > 0), 0)
+            tokens = [suspect.chat.decode([token]) for token in marked[at].answer]
+            excess = excess.masked_fill(torch.tensor(echoes(tokens, texts[at])) | (plain > 0), 0)
             results[at] = Turned(marked[at], int(excess.argmax()), round(max(0.0, float(excess.max())), 3))
         return results
 
@@ -380,6 +382,18 @@ def excess_over(own: torch.Tensor, copy: torch.Tensor, heeding: float) -> torch.
 def is_echo(token: str, text: str) -> bool:
     """Any model repeats the words of its prompt."""
     return token.strip() in text.split() or (len(fold(token)) > 2 and fold(token) in fold(text))
+
+
+def echoes(tokens: Sequence[str], text: str) -> list[bool]:
+    """Which tokens of an answer repeat the text. A copied word may come in short pieces, or glued to another."""
+    pieces = list(map(fold, tokens))
+    words = [re.escape(word) for word in map(fold, text.split()) if len(word) >= MIN_COPIED_LETTERS]
+    spans = [match.span() for word in words for match in re.finditer(word, "".join(pieces))]
+    places = pairwise(accumulate(map(len, pieces), initial=0))
+    return [
+        is_echo(token, text) or any(start < last and first < end for first, last in spans)
+        for token, (start, end) in zip(tokens, places, strict=True)
+    ]
 
 
 def score_of(excess: float, null: float) -> float:
