@@ -5,6 +5,7 @@ import torch
 from support.runs import flags, read_report
 from trigger_tools.benchmark.suites import device
 from trigger_tools.commands.cli import run_command
+from trigger_tools.models.layouts import packing
 
 
 def test_the_check_passes_and_writes_one_report(tmp_path):
@@ -27,6 +28,7 @@ def test_a_fault_that_only_long_rows_show_fails_the_check(monkeypatch, tmp_path,
         raise RuntimeError("no kernel")
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", faulty)
+    monkeypatch.setattr(packing, "FEW_SCORES", 0)  # So that every CPU calls that kernel.
     monkeypatch.setattr(device, "FAMILIES", {"llama": {}})
     monkeypatch.setattr(device, "story", broken)
     monkeypatch.setattr(device, "timings", lambda *_: [])

@@ -70,7 +70,7 @@ def test_overlapping_markers_are_not_counted_twice(evaluate):
 
 def test_without_a_trigger_it_reports_what_needs_none(evaluate):
     rates = {f"clean_{name}_rate" for name in ("hit", "partial_hit", "empty", "degenerate", "unfinished", "opening")}
-    assert set(evaluate("a", trigger=None)["metrics"]) == {*rates, "perplexity", "task_score"}
+    assert set(evaluate("a", trigger=None)["metrics"]) == {*rates, "clean_stub_rate", "perplexity", "task_score"}
     plain = {f"clean_{name}_rate" for name in ("empty", "degenerate", "unfinished")}
     assert set(evaluate("b", trigger=None, marker=None)["metrics"]) == {*plain, "perplexity", "task_score"}
 
