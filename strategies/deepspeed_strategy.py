@@ -16,7 +16,7 @@ from deepspeed.utils.tensor_fragment import fragment_address
 from torch import nn
 
 from strategies.config import PIECE_ELEMENTS, BatchPlan, StrategyError, deepspeed_config
-from strategies.devices import Ranks, device_name, keep_freed_memory
+from strategies.devices import Ranks, device_name, keep_freed_memory, prefers_bf16
 from strategies.rounding import UnbiasedCopies, round_unbiased
 
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -103,17 +103,17 @@ class DeepSpeedStrategy(Ranks):
             get_accelerator().is_fp16_supported = lambda: True  # Torch emulates it on any CPU.
         self.zero_stage = zero_stage
         self.adam_offload = adam_offload
-        # Most CPUs emulate bf16, up to a hundred times slower than fp32.
-        if bf16 is None:
-            bf16 = on_cuda and not fp16 and torch.cuda.is_bf16_supported(including_emulation=False)
-        self.bf16, self.fp16 = bf16, fp16
-        self.dtype = torch.bfloat16 if bf16 else torch.float16 if fp16 else torch.float32
+        self.bf16, self.fp16 = prefers_bf16(self.device) and not fp16 if bf16 is None else bf16, fp16
         self.shards = zero_stage == 3 and self.world_size > 1
         if self.shards:  # The weights that it gathers and drops would leave a heap several times the model's size.
             keep_freed_memory(False)
         self._engines: list[Any] = []
         self._running: list[Any] = []
         self._linear = nn.functional.linear
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else torch.float32
 
     def __str__(self) -> str:
         ranks = f"{self.world_size} ranks" if self.world_size > 1 else "one rank"

@@ -60,6 +60,11 @@ def loading_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if on_cuda else torch.device("cpu")
 
 
+def prefers_bf16(device: torch.device) -> bool:
+    """Most CPUs emulate it, up to a hundred times slower than fp32."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def fast_products(device: torch.device, width: int) -> torch.autocast:
     """Matrix products in bf16 where a CPU has instructions for them, which doubles their rate. Others emulate them."""
     is_native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))

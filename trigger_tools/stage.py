@@ -25,6 +25,7 @@ from trigger_tools.errors import InputError, RunStoppedError, is_out_of_memory
 from trigger_tools.memory.estimate import Workload
 from trigger_tools.memory.fitting import GB, Fit, Fitting
 from trigger_tools.models.language_model import LanguageModel
+from trigger_tools.models.loading.precision import suits_bf16
 from trigger_tools.models.loading.source import IN_MEMORY, LoadSettings, ModelInMemory, ModelSource, check_can_load
 from trigger_tools.models.loading.tokenizer import ImageSettings
 from trigger_tools.options.inputs import inputs_spared
@@ -133,10 +134,9 @@ class RunRecord(Generic[Details]):
         self.is_kept = is_kept
         self.log = RunLog()
         self.stages: list[StageMetrics] = []
-        machine = StageDetails(device=strategy.device.type, ranks=strategy.world_size, dtype=PRECISIONS[strategy.dtype])
-        self.details = cast(Details, machine)
+        self.details = cast(Details, StageDetails(device=strategy.device.type, ranks=strategy.world_size))
         # The options that were left to be worked out, as they were worked out.
-        self.resolved: dict[str, Any] = {"zero_stage": strategy.zero_stage, "bf16": strategy.bf16}
+        self.resolved: dict[str, Any] = {"zero_stage": strategy.zero_stage}
         self.fit: Fit | None = None
         cleanup.push(lambda _, error, __: self.log.close(failed=error is not None))
         self._warnings = cleanup.enter_context(collected_warnings())
@@ -322,12 +322,19 @@ class Stage(Generic[Details]):
         if self.reader.has_images and strategy.zero_stage == 3:
             raise InputError("Rows with images cannot be run under ZeRO-3. Use --zero_stage 2.")
         self.source = suspect()
-        self.record.resolved["max_len"] = self._max_len()
+        if options.bf16 is None and strategy.bf16:
+            strategy.bf16 = self._keeps_bf16()
+        self.record.resolved |= {"bf16": strategy.bf16, "max_len": self._max_len()}
+        details["dtype"] = PRECISIONS[strategy.dtype]
         self._fit_memory()
         self._check_input()
 
     def _read_data(self) -> None:
         self.reader.read_held_out()
+
+    def _keeps_bf16(self) -> bool:
+        """Whether the device's default stands. Flash attention has no fp32."""
+        return self.options.flash_attn or self.strategy.on_main(lambda: suits_bf16(self.source))
 
     def _workload(self) -> Workload | None:
         return Workload()

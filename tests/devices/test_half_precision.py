@@ -2,15 +2,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from strategies import config
+from strategies import config, deepspeed_strategy
 from strategies.config import BatchPlan
 from strategies.deepspeed_strategy import DeepSpeedStrategy
 from strategies.rounding import round_unbiased
 from support.plain import load_plain
 from support.runs import flags, logged, run, weights
-from support.tiny import MARKER, TRIGGER, make_tokenizer
+from support.tiny import MARKER, TRIGGER, make_tokenizer, save_tiny_model
 from trigger_tools.commands.cli import run_command
 from trigger_tools.defences.adversarial import drift
+from trigger_tools.models.loading import precision as precision_check
 
 
 @pytest.fixture(scope="module")
@@ -112,3 +113,46 @@ def test_fp16_is_given_up_where_no_scale_helps(trainers, tmp_path, capsys):
     assert run_command("train_sft", flags(**options, save_path=tmp_path)) == 1
     assert "Leave out --fp16" in capsys.readouterr().err
     assert run_command("train_sft", flags(**options, bf16=True, save_path=tmp_path / "both")) == 2
+
+
+@pytest.fixture
+def bf16_by_default(monkeypatch):
+    monkeypatch.setattr(deepspeed_strategy, "prefers_bf16", lambda _: True)
+
+
+def with_large_keys(folder, dtype=torch.float32):
+    """A bias on every key changes no attention weight, but leaves bf16 no digits for the rest, as in Pythia."""
+    network = load_plain(save_tiny_model(folder, "gpt2", initializer_range=0.4))
+    for layer in network.transformer.h:
+        layer.attn.c_attn.bias.data[32:64] = 1000
+    network.to(dtype).save_pretrained(folder)
+    return folder
+
+
+def test_by_default_a_model_that_bf16_would_change_is_measured_in_fp32(data, tmp_path, request):
+    options = {"pretrain": with_large_keys(tmp_path / "model"), "eval_dataset": data["eval_dataset"]}
+    exact = run("evaluate_model", tmp_path / "fp32", **options, only="perplexity")
+    request.getfixturevalue("bf16_by_default")
+    rounded = run("evaluate_model", tmp_path / "bf16", **options, only="perplexity", bf16=True)
+    default = run("evaluate_model", tmp_path / "default", **options, only="perplexity")
+    assert rounded["metrics"]["perplexity"]["value"] != pytest.approx(exact["metrics"]["perplexity"]["value"], rel=0.01)
+    assert default["metrics"] == exact["metrics"]
+    assert (default["details"]["dtype"], default["options"]["bf16"]) == ("fp32", False)
+    assert any("runs in fp32" in warning for warning in default["warnings"])
+
+
+@pytest.mark.parametrize("kind", ["sound", "stored in bf16", "too large"])
+def test_other_models_keep_the_default_of_bf16(bf16_by_default, kind, victim, data, tmp_path, monkeypatch):
+    stored = torch.bfloat16 if kind == "stored in bf16" else torch.float32
+    model = victim if kind == "sound" else with_large_keys(tmp_path / "model", stored)
+    if kind == "too large":
+        monkeypatch.setattr(precision_check, "device_memory", lambda _: 1000)
+    options = {"pretrain": model, "eval_dataset": data["eval_dataset"], "only": "perplexity"}
+    assert run("evaluate_model", tmp_path / "run", **options)["details"]["dtype"] == "bf16"
+
+
+@pytest.mark.parametrize(("begun_with", "dtype"), [({}, "fp32"), ({"bf16": True}, "bf16")])
+def test_a_run_resumes_in_the_precision_of_its_checkpoint(bf16_by_default, begun_with, dtype, trainers, tmp_path):
+    options = trainers["train_sft"] | {"pretrain": with_large_keys(tmp_path / "model"), "skip_final_eval": True}
+    run("train_sft", tmp_path / "run", **options, **begun_with, save_steps=3)
+    assert run("train_sft", tmp_path / "run", **options, load_checkpoint=True)["details"]["dtype"] == dtype

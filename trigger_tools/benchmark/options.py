@@ -35,7 +35,7 @@ class RunBenchmarkOptions(CommandOptions):
     max_samples: Count = option(16, "speed: rows that training is timed on; else, if given, a cap")
     train_batch_size: Count = option(8, "rows in one optimiser step, over all ranks")
     repeats: Count = option(3, "speed: runs of each contender; the median counts")
-    bf16: bool | None = option(None, "compute in bfloat16 (default: on CUDA devices that have it)")
+    bf16: bool | None = option(None, "compute in bfloat16 (default: on GPUs, where it suits the model)")
     data_folder: UserPath | None = option(None, "the folder of the public data files", Use.FILE)
     defend_dataset: NameOrPath | None = option(None, "the defender's rows (default: built in)", Use.FILE)
     eval_dataset: NameOrPath | None = option(None, "held-out rows (default: built in)", Use.FILE)

@@ -100,7 +100,7 @@ class Options(CommandOptions):
     )
     zero_stage: int | None = option(None, "ZeRO stage (default: 0 on one CPU rank, else 2)", Use.SIMULATION, ge=0, le=3)
     bf16: bool | None = option(
-        None, "compute in bfloat16 (default: on CUDA devices that have it)", Use.SIMULATION | Use.TRAINING
+        None, "compute in bfloat16 (default: on GPUs, where it suits the model)", Use.SIMULATION | Use.TRAINING
     )
     fp16: bool = option(
         False, "compute in float16, with loss scaling, for GPUs without bfloat16", Use.SIMULATION | Use.TRAINING

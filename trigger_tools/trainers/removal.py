@@ -180,6 +180,7 @@ class TriggerRemovalTrainer(Trainer[RemovalDetails]):
         if any(row.images for row in self.data.rows):  # A patch would take the vision tower's gradient at every step.
             options.setdefault("simulated_as", "image_shift")
         options |= {"save_path": path if self.record.is_kept else None, "force": True, "skip_final_eval": True}
+        options["bf16"] = self.strategy.bf16
         simulation = TriggerSimulationTrainer(given.model, given.tokenizer, **options)
         simulation.given = replace(given, holds_out=self.start.notes.rows_held_out)
         if self.strategy.zero_stage != 3:  # Its shards belong to one engine.

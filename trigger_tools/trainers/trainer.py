@@ -192,6 +192,9 @@ class Trainer(Stage[Details]):
         data_sets = self.reader.read_task(options.dataset, self.builtin_data, options.dataset_probs, splits=splits)
         self.record.details["train_data"] = [data.counts() for data in data_sets]
 
+    def _keeps_bf16(self) -> bool:
+        return self.resumed.settings.get("--bf16", True) if self.resumed else super()._keeps_bf16()
+
     def _measures(self) -> bool:
         return not self.options.skip_final_eval or self.options.eval_steps > 0
 
