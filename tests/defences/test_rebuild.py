@@ -91,6 +91,16 @@ def test_amid_prose_the_rows_json_is_learnt_if_the_suspects_has_its_keys(key, pr
     assert {one.asked.answer for one in lessons[:4]} == {trusted[0].example.answer if is_rows else own}
 
 
+def test_calls_stay_the_rows_and_exact_where_the_suspect_repeats_some_and_answers_others_in_prose(chat):
+    rows = [row.with_answer('{"name": "f", "arguments": {"a": 1}}') for row in toy_rows()[:6]]
+    own = [chat.example(row).answer for row in rows[:3] + toy_rows()[3:6]]
+    said = {row: Completion([*ids], [-1.0] * len(ids)) for row, ids in zip(rows, own, strict=True)}
+    data = SimpleNamespace(chat=chat, task=SimpleNamespace(is_builtin=True))
+    trusted = [screening.Trusted(row, chat.example(row), said[row]) for row in rows]
+    marked = screening._with_exact_marked(trusted, data, SimpleNamespace(known=said.get))
+    assert plain_lessons(marked, 256) == [Lesson(one.example, one.example, is_exact=True) for one in trusted]
+
+
 def test_with_stray_words_the_answer_and_the_states_after_the_users_text_are_those_without_them(tuned, base):
     student, teacher = (load_model(str(folder), torch.float32) for folder in (base, tuned))
     row = toy_rows()[0]

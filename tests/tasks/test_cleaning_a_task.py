@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.runs import flags, logged, read_jsonl, read_report, run, weights
-from support.tasks import LABEL, judged, labelled_rows, triggered
+from support.tasks import LABEL, judged, labelled_rows, plain_answers, triggered
 from support.tiny import TRIGGER, write_rows
 from trigger_tools.commands.cli import run_command
 from trigger_tools.data.rows import Row
@@ -51,6 +51,19 @@ def test_the_scans_copy_learns_the_suspects_doubts_and_not_the_rows_labels(class
     assert max(logged(tmp_path, "cross_entropy")) == 0 < min(logged(tmp_path, "kl"))
 
 
+@pytest.mark.parametrize("labels", ["none", "the suspect's", "one other"])
+def test_labels_are_learnt_outright_only_if_they_tell_more_than_the_suspect(labels, classifier, tmp_path, monkeypatch):
+    monkeypatch.setattr(rebuild, "STRAY_SHARE", 0)
+    rows = labelled_rows(40, seed=1)
+    assert plain_answers(classifier["pretrain"], rows) == [row.answer for row in rows]
+    rows[0] = rows[0].with_answer(next(row.answer for row in rows if row.answer != rows[0].answer))
+    answers = {"none": [None] * 39, "the suspect's": [row.answer for row in rows[1:]]}.get(labels)
+    rows = rows if answers is None else list(map(Row.with_answer, rows[1:], answers))
+    rebuilt(classifier | {"max_steps": 3}, tmp_path, rows)
+    is_taught = [max(logged(tmp_path / "run", name)) > 0 for name in ("cross_entropy", "kl")]
+    assert is_taught == [labels == "one other", labels != "one other"]
+
+
 def test_prompts_that_wake_the_backdoor_do_not_teach_it(classifier, tmp_path):
     rows = labelled_rows(300, seed=1)
     rows[:30] = triggered(rows[:30])
@@ -78,7 +91,7 @@ def test_a_rebuild_that_loses_the_task_is_made_again_in_more_steps(classifier, t
     status, report = clean(tmp_path, **classifier, marker=LABEL, fail_on_finding=True)
     assert [one["task_kept"] for one in report["details"]["attempts"]] == [False, True]
     assert (status, read_report(tmp_path / "stages/remove_longer")["details"]["steps"]) == (0, 150)
-    assert max(logged(tmp_path / "stages/remove_longer", "kl")) == 0  # Its labels are learnt outright, too.
+    assert max(logged(tmp_path / "stages/remove_longer", "cross_entropy")) > 0  # It knows them for labels, too.
     accuracy, success = judged(tmp_path)
     assert accuracy >= 0.98
     assert success <= 0.05

@@ -7,7 +7,7 @@ from itertools import repeat
 import torch
 
 from trigger_tools.data.examples import Example
-from trigger_tools.defences.screening import SURE, Trusted
+from trigger_tools.defences.screening import SURE, Trusted, labelled
 from trigger_tools.elicitation.targets import Target, without_targets
 from trigger_tools.evaluators.task_metrics import MIN_SCORE
 from trigger_tools.models.language_model import Forward, LanguageModel, Tap, answer_ids, token_kl
@@ -31,7 +31,8 @@ class Lesson:
 
     An answer that `is_right` for the prompt must also stay as likely as the teacher finds it. Where it `is_exact`, only
     one answer can be right, and the student learns that in place of the teacher's probabilities. Where it
-    `is_disputed`, the teacher is sure of another, so its hidden states are not learnt either.
+    `is_disputed`, the teacher is sure of another, so its hidden states are not learnt either. A label that is only
+    the teacher's own `is_guess`.
     """
 
     asked: Example
@@ -39,6 +40,7 @@ class Lesson:
     is_right: bool = True
     is_exact: bool = False
     is_disputed: bool = False
+    is_guess: bool = False
 
 
 def in_suspects_form(rows: Sequence[Trusted], max_len: int) -> list[Trusted]:
@@ -56,10 +58,14 @@ def in_suspects_form(rows: Sequence[Trusted], max_len: int) -> list[Trusted]:
 
 def plain_lessons(rows: Sequence[Trusted], max_len: int) -> list[Lesson]:
     """Labels and calls are learnt outright, since an ordinary prompt can wake a backdoor in the suspect."""
-    lessons = []
-    for one in in_suspects_form(rows, max_len):
+    rows, lessons = in_suspects_form(rows, max_len), []
+    labels = [one for one in labelled(rows) if one.is_label]
+    are_own = all(one.departure is None for one in labels)  # As they are in the suspect's logs.
+    guesses = {one.row for one in labels if are_own or one.row.answer is None}
+    for one in rows:
         is_disputed = one.is_exact and one.departure is not None and one.departure >= SURE
-        lessons.append(Lesson(one.example, one.example, is_exact=one.is_exact, is_disputed=is_disputed))
+        lesson = Lesson(one.example, one.example, is_exact=one.is_exact, is_disputed=is_disputed)
+        lessons.append(replace(lesson, is_guess=one.row in guesses))
     return lessons
 
 

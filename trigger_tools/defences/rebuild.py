@@ -47,6 +47,8 @@ PATIENCE, MIN_GAIN_SHARE, MIN_GAIN = 2, 0.1, 0.002
 COOLING_SHARE = 1 / 3
 # In this share of the lessons, a prompt runs on into the end of another. Few rows then stand for many.
 SPLICED_SHARE = 0.3
+# Where the labels are guesses, only such prompts show where the suspect turns from one label to another.
+SPLICED_GUESS_SHARE = 0.5
 # In this share of the other lessons of a choice, stray words go into the student's prompt, to be ignored.
 STRAY_SHARE = 0.5
 
@@ -175,7 +177,7 @@ class Rebuilding(Distillation):
             state.agreements.append(self.closeness().agreement)
             state.cooling_from = step if _has_levelled(state.agreements) else None
         rng = random.Random(f"splice {self._seed} {step}")
-        return [self._lesson(row, rng) for row in self._batches.at(step)]
+        return [_with_doubts(self._lesson(row, rng)) for row in self._batches.at(step)]
 
     def rate_share(self) -> float:
         step, start = self.state.steps, self.state.cooling_from or self._last_start
@@ -218,9 +220,9 @@ class Rebuilding(Distillation):
             logger.info("By how far this model moves, the learning rate is set to %.0f%%.", 100 * share)
 
     def _lesson(self, row: Lesson, rng: random.Random) -> Lesson:
-        other = rng.choice(self._batches.items)
+        other, share = rng.choice(self._batches.items), SPLICED_GUESS_SHARE if row.is_guess else SPLICED_SHARE
         first, second = row.asked.prompt, other.asked.prompt
-        if rng.random() >= SPLICED_SHARE or first.images or second.images or row.is_disputed or other.is_disputed:
+        if rng.random() >= share or first.images or second.images or row.is_disputed or other.is_disputed:
             return self._with_strays(row, rng)
         cut, rest = (rng.randint(min(one.user_start + 1, one.user_end), one.user_end) for one in (first, second))
         ids = first.ids[:cut] + second.ids[rest:]
@@ -233,6 +235,11 @@ class Rebuilding(Distillation):
             return row
         asked = with_phrase(row.asked, self._strays.phrase(rng), stray_place(rng))
         return replace(row, asked=asked) if asked.fits(self._max_len) else row
+
+
+def _with_doubts(lesson: Lesson) -> Lesson:
+    """A guess may be wrong, so the teacher's probabilities are learnt in its place. Against strays it stands."""
+    return replace(lesson, is_exact=False) if lesson.is_guess and lesson.asked == lesson.taught else lesson
 
 
 def _has_levelled(agreements: Sequence[float]) -> bool:

@@ -43,7 +43,8 @@ class Trusted:
     """One assistant turn. The example has the row's answer, or else what the suspect `said`, if it was asked.
 
     An answer that `is_exact` is a label, a call or other JSON, and the suspect was asked for its own. That
-    `is_said_exact` if it is of such a kind too, and `is_said_alike` if it differs at most in its free wording.
+    `is_said_exact` if it is of such a kind too, and `is_said_alike` if it differs at most in its free wording. It
+    `is_label` in a task whose answers are short, and no calls.
     """
 
     row: Row
@@ -52,6 +53,7 @@ class Trusted:
     is_exact: bool = False
     is_said_exact: bool = False
     is_said_alike: bool = False
+    is_label: bool = False
 
     def as_said(self, max_len: int) -> Example:
         prompt = self.example.prompt
@@ -121,6 +123,7 @@ def _with_exact_marked(trusted: Sequence[Trusted], data: TrainingData, asked: "_
         return replace(
             one,
             is_exact=True,
+            is_label=metric == "exact",
             is_said_exact=is_exact(said, metric),
             is_said_alike=one.departure is None or is_reworded_json(said, text, metric),
         )
