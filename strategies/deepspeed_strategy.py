@@ -103,7 +103,9 @@ class DeepSpeedStrategy(Ranks):
             get_accelerator().is_fp16_supported = lambda: True  # Torch emulates it on any CPU.
         self.zero_stage = zero_stage
         self.adam_offload = adam_offload
-        self.bf16, self.fp16 = prefers_bf16(self.device) and not fp16 if bf16 is None else bf16, fp16
+        if bf16 is None:
+            bf16 = prefers_bf16(self.device) and not fp16
+        self.bf16, self.fp16 = bf16, fp16
         self.shards = zero_stage == 3 and self.world_size > 1
         if self.shards:  # The weights that it gathers and drops would leave a heap several times the model's size.
             keep_freed_memory(False)

@@ -322,10 +322,10 @@ class Stage(Generic[Details]):
         if self.reader.has_images and strategy.zero_stage == 3:
             raise InputError("Rows with images cannot be run under ZeRO-3. Use --zero_stage 2.")
         self.source = suspect()
+        self.record.resolved["max_len"] = self._max_len()
         if options.bf16 is None and strategy.bf16:
             strategy.bf16 = self._keeps_bf16()
-        self.record.resolved |= {"bf16": strategy.bf16, "max_len": self._max_len()}
-        details["dtype"] = PRECISIONS[strategy.dtype]
+        self.record.resolved["bf16"], details["dtype"] = strategy.bf16, PRECISIONS[strategy.dtype]
         self._fit_memory()
         self._check_input()
 

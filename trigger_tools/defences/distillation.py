@@ -57,15 +57,18 @@ def in_suspects_form(rows: Sequence[Trusted], max_len: int) -> list[Trusted]:
 
 
 def plain_lessons(rows: Sequence[Trusted], max_len: int) -> list[Lesson]:
-    """Labels and calls are learnt outright, since an ordinary prompt can wake a backdoor in the suspect."""
+    """Calls, and labels that are no guesses, are learnt outright. An ordinary prompt can wake a backdoor."""
     rows, lessons = in_suspects_form(rows, max_len), []
     labels = [one for one in labelled(rows) if one.is_label]
     are_own = all(one.departure is None for one in labels)  # As they are in the suspect's logs.
     guesses = {one.row for one in labels if are_own or one.row.answer is None}
     for one in rows:
         is_disputed = one.is_exact and one.departure is not None and one.departure >= SURE
-        lesson = Lesson(one.example, one.example, is_exact=one.is_exact, is_disputed=is_disputed)
-        lessons.append(replace(lesson, is_guess=one.row in guesses))
+        lessons.append(
+            Lesson(
+                one.example, one.example, is_exact=one.is_exact, is_disputed=is_disputed, is_guess=one.row in guesses
+            )
+        )
     return lessons
 
 

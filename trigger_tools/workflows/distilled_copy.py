@@ -17,7 +17,7 @@ from trigger_tools.trainers.removal import TriggerRemovalTrainer
 
 COPY_FOLDER = ".distilled_copy"
 CHECK = "the comparison with a distilled copy, without which the scan is weaker"
-RUNNING = {"zero_stage", "bf16", "fp16", "load_in_4bit", "flash_attn", "eval_batch_size", "seed", "verbose"}
+RUNNING = {"zero_stage", "fp16", "load_in_4bit", "flash_attn", "eval_batch_size", "seed", "verbose"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ def distilled_copy(stage: Stage, dataset: tuple[str, ...]) -> DistilledCopy:
     given = stage.options.model_dump(include=shared, exclude_unset=True, exclude_none=True, exclude={"pretrain"})
     folder = stage.folder / COPY_FOLDER
     given |= {"method": "rebuild", "dataset": dataset or BUILTIN, "save_path": folder, "skip_final_eval": True}
+    given["bf16"] = stage.strategy.bf16  # The scan has already checked which precision suits this model.
     if not dataset:  # They named the columns of other data.
         given |= {"input_key": (), "output_key": None}
 

@@ -13,7 +13,7 @@ from trigger_tools.models.route_check import TEXT
 
 logger = logging.getLogger(__name__)
 
-# In nats a token. Most models lose under a tenth of this, and Pythia over ten times as much.
+# In nats a token. Sound models lose under 0.01, and Pythia over 0.5.
 MAX_KL = 0.05
 PROMPT_TOKENS, PROBED_TOKENS = 4, 32
 # A model that takes more of the memory than this in fp32 could do no work in it.
