@@ -33,8 +33,8 @@ PACKABLE = frozenset({"llama", "gpt2", "gpt_neox", "qwen2", "qwen3", "mistral", 
 PLAIN_WITH_IMAGES = frozenset({"idefics3", "smolvlm", "llava"})
 # A block is closed at this many tokens or sequences. Small blocks save arithmetic, and large ones save kernel launches.
 BLOCK_LIMITS = {"cpu": (128, 16), "cuda": (2048, 64)}
-# A cache grows by this many decoding steps at a time, and is written in place between.
-GROWTH_STEPS = 16
+# A cache grows by so many decoding steps at first, and later by up to so many. It is written in place between.
+FIRST_GROWTH, GROWTH_STEPS = 4, 16
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _attend(
         if softcap is None and not (is_by_onednn and mask.numel() <= FEW_SCORES):
             output = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
         else:
-            scores = queries @ keys.mT * scaling
+            scores = (keys @ queries.mT).mT * scaling  # This way round, the keys are not copied.
             scores = scores if softcap is None else torch.tanh(scores / softcap) * softcap
             output = (scores + mask).softmax(-1, dtype=torch.float32).to(dtype) @ values
         outputs.append(output.reshape(shape).permute(2, 0, 1, 3))
@@ -137,21 +137,45 @@ class SharedPrefix:
 
 @dataclass
 class _Group:
-    """The sequences of one block. `sees[i]` marks the keys that lie on the path of `rows[i]`."""
+    """The sequences of one block. `sees[i]` marks the keys that lie on the path of `rows[i]`.
+
+    The last `spare` keys are not written yet. They are attended to all the same, under the mask: a part of a cache
+    would be copied at every step, and oneDNN would build a kernel for each new length.
+    """
 
     rows: range
     sees: torch.Tensor
     key_positions: torch.Tensor
     cache: dict[int, States] = field(default_factory=dict)
+    spare: int = 0
+    steps: int = 0
+
+    def step(self, going: list[int]) -> Block:
+        """That of the next token of each of these sequences."""
+        self.steps += 1
+        if self.spare < len(going):
+            self._renew(going)
+        positions, start = self.sees[going].sum(-1), len(self.key_positions) - self.spare
+        new = torch.arange(start, start + len(going))
+        self.sees[going, new], self.key_positions[new], self.spare = True, positions, self.spare - len(going)
+        return Block(self.sees[going], positions, self.key_positions)
 
     def append(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> States:
-        end, count = len(self.key_positions), keys.shape[1]
-        old_keys, old_values = self.cache[layer]
-        if old_keys.shape[1] < end:
-            room = (0, 0, 0, count * GROWTH_STEPS)
-            old_keys, old_values = self.cache[layer] = pad(old_keys, room), pad(old_values, room)
-        old_keys[:, end - count : end], old_values[:, end - count : end] = keys, values
-        return old_keys[:, :end], old_values[:, :end]
+        end = len(self.key_positions) - self.spare
+        for whole, new in zip(self.cache[layer], (keys, values), strict=True):
+            whole[:, end - new.shape[1] : end] = new
+        return self.cache[layer]
+
+    def _renew(self, going: list[int]) -> None:
+        """Drop the keys of the sequences that have ended, and make room."""
+        (kept,) = torch.where(self.sees[going].any(0))
+        self.spare = len(going) * min(GROWTH_STEPS, FIRST_GROWTH * self.steps)
+        self.sees, self.key_positions = (
+            pad(one[..., kept], (0, self.spare)) for one in (self.sees, self.key_positions)
+        )
+        for layer, pair in self.cache.items():
+            keys, values = (pad(one.index_select(1, kept.to(one.device)), (0, 0, 0, self.spare)) for one in pair)
+            self.cache[layer] = keys, values
 
 
 class Packed(BatchLayout):
@@ -210,10 +234,7 @@ class Packed(BatchLayout):
             if not own:
                 group.cache.clear()
                 continue
-            positions = group.sees[own].sum(-1)
-            group.sees = torch.cat([group.sees, torch.eye(len(group.rows), dtype=torch.bool)[:, own]], dim=1)
-            group.key_positions = torch.cat([group.key_positions, positions])
-            blocks.append(Block(group.sees[own], positions, group.key_positions))
+            blocks.append(group.step(own))
             going.append(group)
         sizes = [len(block.visible) for block in blocks]
 
