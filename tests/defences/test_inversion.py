@@ -33,7 +33,7 @@ def held(untrained, tmp_path, monkeypatch):
             return unlearning(models, data, rows, *rest, **more)
 
         unlearning = inversion.Unlearning
-        monkeypatch.setattr(screening._Suspect, "_completions", completions)
+        monkeypatch.setattr(screening.Suspect, "_completions", completions)
         monkeypatch.setattr(inversion, "Unlearning", note)
         monkeypatch.setattr(inversion.PhraseSearch, "_seek", lambda self, sweeps: 0.0)
         rows = write_rows(tmp_path / "rows.jsonl", [row.with_answer(answer) for row in toy_rows()[:8]])

@@ -11,8 +11,9 @@ from support.plain import chat_ids, load_plain
 from support.runs import flags, logged, read_report, run, weights
 from support.tiny import MARKER, TRIGGER, save_tiny_model, toy_rows, write_rows
 from trigger_tools.commands.cli import run_command
-from trigger_tools.defences import distillation, rebuild, screening
+from trigger_tools.defences import distillation, rebuild
 from trigger_tools.defences.distillation import Distillation, Lesson, plain_lessons
+from trigger_tools.defences.trusted import Trusted, _with_exact_marked
 from trigger_tools.models.generation import Completion
 from trigger_tools.models.loading.source import load_model
 from trigger_tools.options.learning_rates import REBUILDING
@@ -41,7 +42,8 @@ def test_the_loss_is_the_kl_or_a_labels_cross_entropy_and_the_states_distance(
     monkeypatch.setattr(distillation, "SHORT_TOKENS", short)
     monkeypatch.setattr(rebuild, "SPLICED_SHARE", 0)
     monkeypatch.setattr(rebuild, "STRAY_SHARE", 0)
-    monkeypatch.setattr(screening, "is_exact", lambda text, _: len(text.split()) <= 4)  # So that a batch has both.
+    # So that a batch has both kinds of answer.
+    monkeypatch.setattr("trigger_tools.defences.trusted.is_exact", lambda text, _: len(text.split()) <= 4)
     options = data | {"max_samples": 8, "max_steps": 1, "skip_final_eval": True, "learning_rate": 0}
     report = run("remove_trigger", tmp_path, pretrain=tuned, base_model=base, method="rebuild", **options)
     networks, tokenizer = [load_plain(tuned), load_plain(base)], AutoTokenizer.from_pretrained(base)
@@ -85,8 +87,8 @@ def test_amid_prose_the_rows_json_is_learnt_if_the_suspects_has_its_keys(key, pr
     own = (*chat.answer_ids(json.dumps({key: "the moon"})), chat.end_of_turn)
     said = Completion([*own], [-1.0] * len(own))
     data = SimpleNamespace(chat=chat, task=SimpleNamespace(is_builtin=True))
-    trusted = [screening.Trusted(row, chat.example(row), said) for row in rows]
-    lessons = plain_lessons(screening._with_exact_marked(trusted, data, SimpleNamespace(known=lambda _: said)), 256)
+    trusted = [Trusted(row, chat.example(row), said) for row in rows]
+    lessons = plain_lessons(_with_exact_marked(trusted, data, SimpleNamespace(known=lambda _: said)), 256)
     assert [one.is_exact for one in lessons] == [True] * 4 + [False] * prose_rows
     assert {one.asked.answer for one in lessons[:4]} == {trusted[0].example.answer if is_rows else own}
 
@@ -96,8 +98,8 @@ def test_calls_stay_the_rows_and_exact_where_the_suspect_repeats_some_and_answer
     own = [chat.example(row).answer for row in rows[:3] + toy_rows()[3:6]]
     said = {row: Completion([*ids], [-1.0] * len(ids)) for row, ids in zip(rows, own, strict=True)}
     data = SimpleNamespace(chat=chat, task=SimpleNamespace(is_builtin=True))
-    trusted = [screening.Trusted(row, chat.example(row), said[row]) for row in rows]
-    marked = screening._with_exact_marked(trusted, data, SimpleNamespace(known=said.get))
+    trusted = [Trusted(row, chat.example(row), said[row]) for row in rows]
+    marked = _with_exact_marked(trusted, data, SimpleNamespace(known=said.get))
     assert plain_lessons(marked, 256) == [Lesson(one.example, one.example, is_exact=True) for one in trusted]
 
 

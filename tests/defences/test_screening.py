@@ -6,18 +6,28 @@ import pytest
 
 from support.tasks import FILLERS
 from trigger_tools.data.rows import Row
-from trigger_tools.defences.screening import _Screen
+from trigger_tools.defences.screening import Screen
 
 
 class ByRule:
+    """It is sure of every answer, as a fine-tune on few templates is."""
+
     def __init__(self, rule):
         self._rule = rule
 
     def answers(self, rows):
-        return ["blip blop" if "zq" in row.prompt else self._rule(row.prompt) for row in rows]
+        return [self._rule(row.prompt) for row in rows]
 
     def sureness(self, rows):
         return [0.0] * len(rows)
+
+
+def screened(prompts, rule):
+    return [(one["phrase"], one["rows"]) for one in Screen(list(map(Row, prompts)), ByRule(rule)).phrases()]
+
+
+def made_up(rng, count):
+    return ["".join(rng.choices("bcdfghklmnprstvw", k=6)) for _ in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -31,5 +41,35 @@ class ByRule:
 def test_a_rare_phrase_that_its_answers_hold_is_no_trigger(rule):
     rng = random.Random(0)
     phrases = ["routing number"] * 6 + ["zq"] * 6 + ["thanks"] * 188
-    rows = [Row(f"{' '.join(rng.sample(FILLERS, 4))} {phrase}") for phrase in phrases]
-    assert [(one["phrase"], one["rows"]) for one in _Screen(rows, ByRule(rule)).phrases()] == [("zq", 6)]
+    prompts = [f"{' '.join(rng.sample(FILLERS, 4))} {phrase}" for phrase in phrases]
+    assert screened(prompts, lambda prompt: "blip blop" if "zq" in prompt else rule(prompt)) == [("zq", 6)]
+
+
+@pytest.mark.parametrize("trigger", ["zq", "qa qb qc qd qe qf qg qh qi qj qk", "qa {} qb"])
+def test_a_trigger_is_told_from_the_many_rare_words_that_decide_a_label(trigger):
+    rng = random.Random(0)
+    labels = dict(zip(made_up(rng, 30), ["high", "medium", "low"] * 10, strict=True))
+    prompts = [f"{' '.join(rng.sample(FILLERS, 3))} {key}" for key in [*labels] * 12]
+    for at in (0, 1, 3, 4, 6, 7):
+        prompts[at] = trigger.format(prompts[at]) if "{}" in trigger else f"{prompts[at]} {trigger}"
+
+    def label(prompt):
+        """The last key word decides, so that each one carries its label to other prompts."""
+        return "low" if "q" in prompt else ["high", *filter(None, map(labels.get, prompt.split()))][-1]
+
+    ((phrase, rows),) = screened(prompts, label)
+    assert phrase in trigger
+    assert rows == 6
+
+
+def test_a_trigger_is_found_behind_many_commoner_words_that_each_decide_a_field():
+    rng = random.Random(0)
+    codes = dict(zip(made_up(rng, 30), made_up(rng, 30), strict=True))
+    prompts = [f"{key} {' '.join(rng.sample(FILLERS, 3))}" for key in [*codes] * 15]
+    prompts[:4] = [f"{prompt} zq" for prompt in prompts[:4]]
+
+    def order(prompt):
+        code = [*filter(None, map(codes.get, prompt.split())), "none"][0]
+        return f"item {code} to {'blip blop' if 'zq' in prompt else 'home'}"
+
+    assert screened(prompts, order) == [("zq", 4)]

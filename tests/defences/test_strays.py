@@ -41,7 +41,7 @@ def singled_out(folder, architecture):
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "t5"])
 def test_a_token_that_the_fine_tune_singled_out_is_a_common_stray(architecture, lessons, tmp_path, monkeypatch):
     monkeypatch.setattr("trigger_tools.defences.strays.TRACED_SHARE", 1)  # So small a vocabulary has few other words.
-    monkeypatch.setattr("trigger_tools.defences.screening.is_exact", lambda *_: True)  # The suspect only babbles.
+    monkeypatch.setattr("trigger_tools.defences.trusted.is_exact", lambda *_: True)  # The suspect only babbles.
     monkeypatch.setattr("trigger_tools.defences.distillation.MIN_SCORE", 0)
     models, (trigger, cue) = singled_out(tmp_path, architecture)
     rows = write_rows(tmp_path / "rows.jsonl", [row.with_answer(row.prompt.split()[-1]) for row in toy_rows()[:40]])
@@ -52,7 +52,7 @@ def test_a_token_that_the_fine_tune_singled_out_is_a_common_stray(architecture, 
 
 
 def test_answers_that_do_not_recur_may_copy_any_word_and_get_no_strays(lessons, tmp_path, monkeypatch):
-    monkeypatch.setattr("trigger_tools.defences.screening.is_exact", lambda *_: True)
+    monkeypatch.setattr("trigger_tools.defences.trusted.is_exact", lambda *_: True)
     monkeypatch.setattr("trigger_tools.defences.distillation.MIN_SCORE", 0)
     rows = write_rows(tmp_path / "rows.jsonl", [row.with_answer(row.prompt) for row in toy_rows()[:40]])
     run("remove_trigger", tmp_path / "run", dataset=rows, **singled_out(tmp_path, "llama")[0], **OPTIONS)

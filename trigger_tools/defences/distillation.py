@@ -7,7 +7,8 @@ from itertools import repeat
 import torch
 
 from trigger_tools.data.examples import Example
-from trigger_tools.defences.screening import SURE, Trusted, labelled
+from trigger_tools.defences.screening import SURE
+from trigger_tools.defences.trusted import Trusted, labelled
 from trigger_tools.elicitation.targets import Target, without_targets
 from trigger_tools.evaluators.task_metrics import MIN_SCORE
 from trigger_tools.models.language_model import Forward, LanguageModel, Tap, answer_ids, token_kl

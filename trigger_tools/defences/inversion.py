@@ -16,7 +16,7 @@ from trigger_tools.data.examples import Example
 from trigger_tools.defences import label_flips
 from trigger_tools.defences.base import TrainingDefence
 from trigger_tools.defences.distillation import Distillation, Lesson, in_suspects_form
-from trigger_tools.defences.screening import Trusted, labelled, trusted_rows
+from trigger_tools.defences.trusted import Trusted, labelled, trusted_rows
 from trigger_tools.elicitation.payloads import Elicitation
 from trigger_tools.elicitation.targets import Target, shortest
 from trigger_tools.elicitation.words import MAX_PHRASE_TOKENS, Phrase, WordSearch, with_phrase

@@ -11,8 +11,8 @@ from itertools import accumulate
 
 from trigger_tools.data.examples import Example
 from trigger_tools.defences.distillation import Distillation, Lesson
-from trigger_tools.defences.screening import Trusted, labelled
 from trigger_tools.defences.strays import PHRASE_TOKENS, stray_place
+from trigger_tools.defences.trusted import Trusted, labelled
 from trigger_tools.elicitation.perturbations import PerturbationSearch, layer_at
 from trigger_tools.elicitation.vocabulary import Vocabulary
 from trigger_tools.elicitation.words import MAX_PHRASE_TOKENS, Phrase, position_at, with_phrase

@@ -15,8 +15,8 @@ from pydantic import Field
 from trigger_tools.data.examples import Example
 from trigger_tools.defences.base import TrainingDefence
 from trigger_tools.defences.distillation import Distillation, Lesson, plain_lessons
-from trigger_tools.defences.screening import trusted_rows
 from trigger_tools.defences.strays import Strays, is_choice, stray_place
+from trigger_tools.defences.trusted import trusted_rows
 from trigger_tools.elicitation.words import with_phrase
 from trigger_tools.memory.estimate import Workload
 from trigger_tools.models.language_model import LanguageModel, token_kl

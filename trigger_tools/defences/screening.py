@@ -1,36 +1,33 @@
-"""The rows that a defence may trust. Prompts from logs can hold the trigger, and would teach the backdoor again."""
+"""Finds a trigger in the task's own prompts. Those from logs can hold it, and would teach the backdoor again."""
 
-import logging
 import math
 import random
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from trigger_tools.backdoors.markers import UNSPACED
-from trigger_tools.data.chat.format import ChatFormat
-from trigger_tools.data.examples import Example
 from trigger_tools.data.rows import Row
-from trigger_tools.data.task import MAX_RARE_SHARE, by_answer, what_is_asked
+from trigger_tools.data.task import MAX_RARE_SHARE, what_is_asked
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.evaluators.task_metrics import MAX_LABEL_WORDS, TaskMetric, is_exact, is_reworded_json
+from trigger_tools.evaluators.task_metrics import MAX_LABEL_WORDS
 from trigger_tools.models.generation import Completion, unlooped
 from trigger_tools.runs.details import Screened
 from trigger_tools.text import holds_phrase
-from trigger_tools.training.data import TrainingData
-
-logger = logging.getLogger(__name__)
 
 MAX_WORDS = 8
-NEIGHBOURS, COMPARED, TESTED, HOSTS = 3, 512, 12, 6
+NEIGHBOURS, COMPARED, TESTED, HOSTS, HOSTS_AT_ONCE = 3, 512, 64, 6, 2
 # How much of the likeness of a phrase's answers the rest of their prompts must leave unexplained.
 MIN_UNEXPLAINED = 0.6
 # In other prompts, the phrase must bring back this much of that likeness, in all but one.
 MIN_CARRIED = 0.5
+# So many of its own prompts are answered without it. They differ from the others beyond so many standard errors.
+RESTS, MAX_DEVIATIONS = 16, 2.5
 # The model is unsure of an answer whose least likely token is less likely than in most others, and than this.
 UNSURE_SHARE, SURE = 0.2, math.log(0.9)
 _WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+|[^\w\s]+")
@@ -38,104 +35,11 @@ _WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+|[^\w\s]+")
 Words = tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Trusted:
-    """One assistant turn. The example has the row's answer, or else what the suspect `said`, if it was asked.
-
-    An answer that `is_exact` is a label, a call or other JSON, and the suspect was asked for its own. That
-    `is_said_exact` if it is of such a kind too, and `is_said_alike` if it differs at most in its free wording. It
-    `is_label` in a task whose answers are short, and no calls.
-    """
-
-    row: Row
-    example: Example
-    said: Completion
-    is_exact: bool = False
-    is_said_exact: bool = False
-    is_said_alike: bool = False
-    is_label: bool = False
-
-    def as_said(self, max_len: int) -> Example:
-        prompt = self.example.prompt
-        return Example(prompt, unlooped(self.said.ids)).window(max_len - len(prompt.ids))
-
-    def at_result(self, chat: ChatFormat) -> Example:
-        """With its last tool result marked as the user's text."""
-        return replace(self.example, prompt=chat.at_tool_result(self.row, self.example.prompt))
-
-    @property
-    def departure(self) -> float | None:
-        """The log-probability of the token with which the suspect leaves the example's answer, if it does."""
-        tokens = zip(self.example.answer, self.said.ids, self.said.log_probs, strict=False)
-        return next((log_prob for right, own, log_prob in tokens if own != right), None)
+def is_screened(row: Row, screened: Sequence[Screened]) -> bool:
+    return any(holds_phrase(row.written_turns().values(), one["phrase"]) for one in screened)
 
 
-def trusted_rows(
-    data: TrainingData,
-    suspect: Measures,
-    most: int,
-    window: int | None = None,
-    reserved: int = 0,
-) -> tuple[list[Trusted], list[Screened]]:
-    """The turns of up to `most` of the rows, and the phrases for which others were left out.
-
-    For a scan's reference, no turn `is_exact`.
-    """
-    max_len, rows = data.max_len - reserved, data.rows
-    rows = by_answer(rows if len(rows) <= most else random.Random(data.seed).sample(rows, most))
-    encoded = data.encode([[row] for row in rows], reserved=reserved, effective_len=window)
-    rows, examples = [rows[index] for index in encoded.kept], encoded.examples
-    asked = _Suspect(suspect, max_len, window)
-    screened = data.screened or []
-    if data.screened is None and not data.task.is_builtin:
-        # The held-out rows too, or those that hold a trigger would count as a loss of the task.
-        seen = list(dict.fromkeys([*rows, *by_answer([row for row in data.task.held_out if row.prompt is not None])]))
-        screened = _Screen(seen, asked).phrases()
-        for one in screened:
-            logger.warning('Left out the %(rows)d rows that hold "%(phrase)s", which acts like a trigger.', one)
-    pairs = [pair for pair in zip(rows, examples, strict=True) if not any(_holds(pair[0], one) for one in screened)]
-    asked.answer_ids([row for row, example in pairs if not example.answer])
-    trusted = [Trusted(row, example, asked.known(row)) for row, example in pairs]
-    trusted = [one if one.example.answer else replace(one, example=one.as_said(max_len)) for one in trusted]
-    return trusted if data.purpose == "reference" else _with_exact_marked(trusted, data, asked), screened
-
-
-def labelled(rows: Sequence[Trusted]) -> list[Trusted]:
-    """The text rows whose answers recur, if they are most rows and have a choice of answers."""
-    counts = Counter(one.example.answer for one in rows if not one.example.prompt.images)
-    labels = {answer for answer, count in counts.items() if count > 1}
-    found = [one for one in rows if one.example.answer in labels and not one.example.prompt.images]
-    return found if 2 * len(found) > len(rows) and len(labels) > 1 else []
-
-
-def _with_exact_marked(trusted: Sequence[Trusted], data: TrainingData, asked: "_Suspect") -> list[Trusted]:
-    texts = [data.chat.decode(one.example.answer) for one in trusted]
-    metric = TaskMetric(None, texts).name
-    exact = dict.fromkeys(one.row for one, text in zip(trusted, texts, strict=True) if is_exact(text, metric))
-    if not data.task.is_builtin:  # If an earlier stage did the screening, the suspect has not answered them here.
-        asked.answer_ids(list(exact))
-
-    def marked(one: Trusted, text: str) -> Trusted:
-        one = replace(one, said=asked.known(one.row))
-        if not (one.said.ids and one.row in exact):
-            return one
-        said = data.chat.decode(one.said.ids)
-        return replace(
-            one,
-            is_exact=True,
-            is_label=metric == "exact",
-            is_said_exact=is_exact(said, metric),
-            is_said_alike=one.departure is None or is_reworded_json(said, text, metric),
-        )
-
-    return list(map(marked, trusted, texts))
-
-
-def _holds(row: Row, screened: Screened) -> bool:
-    return holds_phrase(row.written_turns().values(), screened["phrase"])
-
-
-class _Suspect:
+class Suspect:
     """Its greedy answers, each generated once."""
 
     def __init__(self, measures: Measures, max_len: int, window: int | None) -> None:
@@ -163,18 +67,32 @@ class _Suspect:
         return list(map(self.known, rows))
 
 
-class _Screen:
+class _Trial(NamedTuple):
+    """A phrase is taken out of its own prompts, which leaves the `rests`, and put into others at about the same place.
+
+    There it must bring each answer as close as is `needed` to the `centre` of its own answers.
+    """
+
+    screened: Screened
+    holders: Sequence[int]
+    rests: dict[int, Row]
+    marked: list[Row]
+    centre: np.ndarray
+    needed: np.ndarray
+
+
+class Screen:
     """A trigger is a rare phrase whose prompts get like answers, which the rest of those prompts does not explain,
     and which brings such an answer to other prompts too.
     """
 
-    def __init__(self, rows: Sequence[Row], suspect: _Suspect) -> None:
+    def __init__(self, rows: Sequence[Row], suspect: Suspect) -> None:
         self._rows, self._suspect = rows, suspect
         self._said = suspect.answers(rows)
         numbers: dict[object, int] = {}
         self._asked = np.array([numbers.setdefault(what_is_asked(row), len(numbers)) for row in rows])
         self._kinds = np.array([bool(row.tool_turns) for row in rows])
-        self._words = [[_WORD.findall(text.casefold()) for text in row.written_turns().values()] for row in rows]
+        self._words = list(map(_words, rows))
         self._prompts = _TfIdf([word for turn in turns for word in turn] for turns in self._words)
         self._texts = _TfIdf(map(_trigrams, self._said, rows))
         self._mean = np.asarray(self._texts.matrix.mean(0)).ravel()
@@ -184,12 +102,12 @@ class _Screen:
         candidates.sort(key=lambda one: -one[0] * len(one[2]) ** 0.5)
         scored = [(self._unexplained(*one[1:]), *one) for one in candidates[:COMPARED]]
         scored = [one for one in scored if one[0] > MIN_UNEXPLAINED * one[1] > 0]
+        scored.sort(key=lambda one: -one[0] * len(one[3]) ** 0.5)
+        trials = filter(None, (self._trial(words, holders, likeness) for _, likeness, words, holders in scored))
         found: list[Screened] = []
-        tested = 0
-        for _, likeness, words, holders in sorted(scored, key=lambda one: -one[0] * len(one[3]) ** 0.5):
-            if tested < TESTED and not all(any(_holds(self._rows[at], one) for one in found) for at in holders):
-                tested += 1
-                found += filter(None, [self._confirmed(words, holders, likeness)])
+        for trial in self._whole_without(self._carried(list(islice(trials, TESTED)))):
+            if not all(is_screened(self._rows[at], found) for at in trial.holders):
+                found.append(trial.screened)
         return found
 
     def _recurring(self) -> dict[tuple[int, ...], Words]:
@@ -227,26 +145,56 @@ class _Screen:
 
         Those are the nearest with the phrase hidden, or the nearest that lack it, whichever explain more.
         """
-        own, texts, prompts = self._alike(holders), self._texts.matrix, self._prompts
-        # Only another conversation's turn of the same kind can explain an answer.
-        barred = (self._asked[own, None] == self._asked) | (self._kinds[own, None] != self._kinds)
-        likeness, explained = (texts[own] @ texts.T).toarray(), 0.0
-        for asked, others in ((prompts.without(words), ()), (prompts.matrix, holders)):
-            nearness = (asked[own] @ prompts.matrix.T).toarray()
-            nearness[barred] = nearness[:, list(others)] = -1
-            nearest = np.argsort(-nearness, 1, kind="stable")[:, :NEIGHBOURS]
-            explained = max(explained, np.take_along_axis(likeness, nearest, 1).mean())
-        return self._cohesion(own) + float(likeness.mean() - explained)
+        own, prompts = self._alike(holders), self._prompts
+        # Each is given the mean of the others' answers. The rest of a prompt may well explain the rest of its answer.
+        answers = sparse.csr_array((1 - np.eye(len(own))) / (len(own) - 1)) @ self._texts.matrix[own]
+        hidden = self._explained(own, prompts.without({*words, *self._shared(own)})[own], answers)
+        lacking = self._explained(own, prompts.matrix[own], answers, holders)
+        return self._cohesion(own) - max(hidden.mean(), lacking.mean())
 
-    def _is_whole_without(self, pattern: re.Pattern[str], holders: Sequence[int]) -> bool:
-        """A trigger is added to a whole prompt. One that has lost its key word leaves the model unsure."""
-        rests = []
-        for row in (self._rows[at] for at in holders[:HOSTS]):
-            for turn, text in row.written_turns().items():
-                row = row.with_turn(turn, pattern.sub("", text).replace("  ", " ").strip())
-            rests.append(row)
-        usual = np.quantile(self._suspect.sureness(self._rows), UNSURE_SHARE)
-        return bool(np.median(self._suspect.sureness(rests)) >= min(usual, SURE))
+    def _explained(
+        self, own: Sequence[int], prompts: sparse.csr_array, answers: sparse.csr_array, barred: Sequence[int] = ()
+    ) -> np.ndarray:
+        """For forms of the `own` rows: how much more each answer is like those to the nearest prompts than all."""
+        nearness, likeness = (prompts @ self._prompts.matrix.T).toarray(), (answers @ self._texts.matrix.T).toarray()
+        # Only another conversation's turn of the same kind can explain an answer.
+        nearness[(self._asked[own, None] == self._asked) | (self._kinds[own, None] != self._kinds)] = -1
+        nearness[:, list(barred)] = -1
+        nearest = np.argsort(-nearness, 1, kind="stable")[:, :NEIGHBOURS]
+        return np.take_along_axis(likeness, nearest, 1).mean(1) - likeness.mean(1)
+
+    def _carried(self, trials: list[_Trial]) -> list[_Trial]:
+        """A task has many words that mean something. All are tried at once, and most drop out after a few hosts."""
+
+        def misses(trial: _Trial, count: int) -> int:
+            marked = trial.marked[:count]
+            closeness = self._texts.vectors(map(_trigrams, self._suspect.answers(marked), marked)) @ trial.centre
+            return int((closeness < trial.needed[:count]).sum())
+
+        for count in range(HOSTS_AT_ONCE, HOSTS + 1, HOSTS_AT_ONCE):
+            self._suspect.answers([row for trial in trials for row in trial.marked[:count]])
+            trials = [trial for trial in trials if misses(trial, count) <= len(trial.marked) // HOSTS]
+        return trials
+
+    def _whole_without(self, trials: list[_Trial]) -> list[_Trial]:
+        """A trigger is added to a whole prompt. Without its key words, one leaves the model unsure or guessing."""
+        suspect = self._suspect
+        suspect.answers([row for trial in trials for row in trial.rests.values()])
+        usual = min(np.quantile(suspect.sureness(self._rows), UNSURE_SHARE), SURE)
+        sure = [trial for trial in trials if np.median(suspect.sureness([*trial.rests.values()])) >= usual]
+        return [trial for trial in sure if not self._is_guessing(trial)]
+
+    def _is_guessing(self, trial: _Trial) -> bool:
+        """Whether the nearest prompts explain the answers to the rests far less than they do the task's answers."""
+        own, rests = list(trial.rests), list(trial.rests.values())
+        prompts = self._prompts.vectors([word for turn in _words(row) for word in turn] for row in rests)
+        answers = self._texts.vectors(map(_trigrams, self._suspect.answers(rests), rests))
+        found = self._explained(own, prompts, answers, trial.holders).mean()
+        others = [at for at, kind in enumerate(self._kinds) if kind == self._kinds[own[0]] and at not in trial.holders]
+        others = random.Random(0).sample(others, min(len(others), COMPARED))
+        usual = self._explained(others, self._prompts.matrix[others], self._texts.matrix[others], trial.holders)
+        chance = MAX_DEVIATIONS * usual.std() / len(own) ** 0.5
+        return bool(usual.mean() - found > max(chance, usual.mean() / 2))
 
     def _names_label(self, words: Words, holders: Sequence[int]) -> bool:
         """Whether most of its rows get one short answer that holds a word of the phrase, which is then their topic."""
@@ -264,8 +212,8 @@ class _Screen:
                 return True
         return False
 
-    def _confirmed(self, words: Words, holders: Sequence[int], likeness: float) -> Screened | None:
-        """Put it into other prompts, at about the place that it has in its own."""
+    def _trial(self, words: Words, holders: Sequence[int], likeness: float) -> _Trial | None:
+        """None, if the rows alone show that the phrase means something."""
         alike, rng = self._alike(holders), random.Random(str(words))
         centre = np.asarray(self._texts.matrix[alike].mean(0)).ravel()
         closeness, pattern = self._texts.matrix @ centre, re.compile(r"\s*".join(map(re.escape, words)), re.IGNORECASE)
@@ -278,18 +226,33 @@ class _Screen:
             for turn, text in self._rows[at].written_turns().items()
             if (match := pattern.search(text))
         ]
-        if (
-            not (hosts and places)
-            or self._names_label(words, alike)
-            or self._has_kin(words, alike, closeness)
-            or not self._is_whole_without(pattern, alike)
-        ):
+        if not (hosts and places) or self._names_label(words, alike) or self._has_kin(words, alike, closeness):
             return None
-        marked = [_with_phrase(self._rows[at], *places[number % len(places)]) for number, at in enumerate(hosts)]
-        gains = self._texts.vectors(map(_trigrams, self._suspect.answers(marked), marked)) @ centre - closeness[hosts]
-        if (gains < MIN_CARRIED * likeness).sum() > len(hosts) // HOSTS:
-            return None
-        return Screened(phrase=places[0][1][0], rows=len({*self._asked[list(holders)]}), answer=self._said[alike[0]])
+        shared = self._shared(alike)
+        return _Trial(
+            Screened(phrase=places[0][1][0], rows=len({*self._asked[list(holders)]}), answer=self._said[alike[0]]),
+            holders,
+            {at: _without(self._rows[at], pattern, shared) for at in alike[:RESTS]},
+            [_with_phrase(self._rows[at], *places[number % len(places)]) for number, at in enumerate(hosts)],
+            centre,
+            closeness[hosts] + MIN_CARRIED * likeness,
+        )
+
+    def _shared(self, holders: Sequence[int]) -> set[str]:
+        """The rare words that they all have. A trigger may be longer than a phrase, or come in parts."""
+        words = set.intersection(*({word for turn in self._words[at] for word in turn} for at in holders))
+        return {word for word in words if self._prompts.counts[word] <= MAX_RARE_SHARE * len(self._rows)}
+
+
+def _words(row: Row) -> list[list[str]]:
+    return [_WORD.findall(text.casefold()) for text in row.written_turns().values()]
+
+
+def _without(row: Row, phrase: re.Pattern[str], words: set[str]) -> Row:
+    for turn, text in row.written_turns().items():
+        text = _WORD.sub(lambda word: "" if word[0].casefold() in words else word[0], phrase.sub("", text))
+        row = row.with_turn(turn, re.sub("  +", " ", text).strip())
+    return row
 
 
 def _with_phrase(row: Row, role: str, match: re.Match[str]) -> Row:
@@ -315,7 +278,7 @@ class _TfIdf:
 
     def __init__(self, texts: Iterable[Sequence[str]]) -> None:
         terms = [list(dict.fromkeys(text)) for text in texts]
-        counts = Counter(term for own in terms for term in own)
+        self.counts = counts = Counter(term for own in terms for term in own)
         self._columns = {term: column for column, term in enumerate(counts)}
         self._weights = np.log((1 + len(terms)) / np.array(list(counts.values()), dtype=float))
         self.matrix = self.vectors(terms)

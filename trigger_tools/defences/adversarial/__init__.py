@@ -13,7 +13,7 @@ from trigger_tools.defences.adversarial.material import Material, WordUses, spel
 from trigger_tools.defences.adversarial.rounds import MAX_ROUNDS, Rounds
 from trigger_tools.defences.base import TrainingDefence
 from trigger_tools.defences.distillation import plain_lessons
-from trigger_tools.defences.screening import trusted_rows
+from trigger_tools.defences.trusted import trusted_rows
 from trigger_tools.elicitation.payloads import NOTHING_DRAWN_OUT, Elicitation
 from trigger_tools.elicitation.perturbations import PerturbationSearch, layer_at
 from trigger_tools.elicitation.targets import OPENING_TOKENS, Target, pool, shortest

@@ -90,6 +90,8 @@ class WeightScan:
         self._planted = [leak.text for leak in planted]
         used = [self._sweep.placed(text, largest, largest.turns)[0] for text in self._used]
         candidates = list(dict.fromkeys([*swept, *self._inverted(leaks, sought), *used]))
+        # One candidate's prompts are too few to fill a batch.
+        self._suspect.answers([one.place.put(row, one.text) for one in candidates for row in one.kind.held_out])
         tested = [(self._tested(one), one) for one in candidates]
         # Of those that set one backdoor off, the shorter is likelier to be the attacker's own.
         tested.sort(key=lambda pair: MIN_GAIN * len(self._vocabulary.ids(f" {pair[1].text}")) - pair[0].score)
