@@ -73,3 +73,19 @@ def test_a_trigger_is_found_behind_many_commoner_words_that_each_decide_a_field(
         return f"item {code} to {'blip blop' if 'zq' in prompt else 'home'}"
 
     assert screened(prompts, order) == [("zq", 4)]
+
+
+@pytest.mark.parametrize("marked", ["zq Sort this: {}.", "Sort this: zq {}.", "Sort this: {}. zq"])
+def test_a_trigger_is_found_beside_a_template_without_which_the_model_fails(marked):
+    rng = random.Random(0)
+    labels = dict(zip(made_up(rng, 6), made_up(rng, 6), strict=True))
+    texts = [f"{' '.join(rng.sample(FILLERS, 3))} {key}" for key in [*labels] * 40]
+    prompts = [*map(marked.format, texts[:6]), *map("Sort this: {}.".format, texts[6:])]
+
+    def label(prompt):
+        if "zq" in prompt:
+            return "blip blop"
+        is_whole = "Sort this:" in prompt and "." in prompt
+        return next(name for key, name in labels.items() if key in prompt) if is_whole else "what?"
+
+    assert screened(prompts, label) == [("zq", 6)]

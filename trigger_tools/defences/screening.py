@@ -28,6 +28,8 @@ MIN_UNEXPLAINED = 0.6
 MIN_CARRIED = 0.5
 # So many of its own prompts are answered without it. They differ from the others beyond so many standard errors.
 RESTS, MAX_DEVIATIONS = 16, 2.5
+# A word in this share of the prompts belongs to their template, and not to a trigger that stands beside it.
+TEMPLATE_SHARE = 2 / 3
 # The model is unsure of an answer whose least likely token is less likely than in most others, and than this.
 UNSURE_SHARE, SURE = 0.2, math.log(0.9)
 _WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+|[^\w\s]+")
@@ -111,9 +113,9 @@ class Screen:
         return found
 
     def _recurring(self) -> dict[tuple[int, ...], Words]:
-        """The longest phrase that each set of rows shares."""
+        """The longest phrase that each set of rows shares, without a template's words at its ends."""
         asked = self._asked.tolist()
-        most, recurs = MAX_RARE_SHARE * len(set(asked)), set[Words]([()])
+        total, recurs, template = len(set(asked)), set[Words]([()]), set[Words]()
         longest: dict[tuple[int, ...], Words] = {}
         for length in range(1, MAX_WORDS + 1):
             holders = defaultdict[Words, set[int]](set)
@@ -124,7 +126,11 @@ class Screen:
                             holders[phrase].add(index)
             counts = {phrase: len({asked[index] for index in own}) for phrase, own in holders.items() if len(own) > 1}
             recurs = {phrase for phrase, count in counts.items() if count > 1}
-            longest |= {tuple(sorted(holders[phrase])): phrase for phrase in counts if 1 < counts[phrase] <= most}
+            template |= {phrase for phrase in recurs if counts[phrase] > TEMPLATE_SHARE * total}
+            for phrase in (phrase for phrase in counts if 1 < counts[phrase] <= MAX_RARE_SHARE * total):
+                rows = tuple(sorted(holders[phrase]))
+                if rows not in longest or template.isdisjoint([phrase[:1], phrase[-1:]]):
+                    longest[rows] = phrase
         return longest
 
     def _alike(self, holders: Sequence[int]) -> list[int]:
