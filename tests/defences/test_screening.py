@@ -10,20 +10,20 @@ from trigger_tools.defences.screening import Screen
 
 
 class ByRule:
-    """It is sure of every answer, as a fine-tune on few templates is."""
+    """Without a `doubt` it is sure of every answer, as a fine-tune on few templates is."""
 
-    def __init__(self, rule):
-        self._rule = rule
+    def __init__(self, rule, doubt=lambda _: 0.0):
+        self._rule, self._doubt = rule, doubt
 
     def answers(self, rows):
         return [self._rule(row.prompt) for row in rows]
 
     def sureness(self, rows):
-        return [0.0] * len(rows)
+        return [-self._doubt(row.prompt) for row in rows]
 
 
-def screened(prompts, rule):
-    return [(one["phrase"], one["rows"]) for one in Screen(list(map(Row, prompts)), ByRule(rule)).phrases()]
+def screened(prompts, *rules):
+    return [(one["phrase"], one["rows"]) for one in Screen(list(map(Row, prompts)), ByRule(*rules)).phrases()]
 
 
 def made_up(rng, count):
@@ -89,3 +89,42 @@ def test_a_trigger_is_found_beside_a_template_without_which_the_model_fails(mark
         return next(name for key, name in labels.items() if key in prompt) if is_whole else "what?"
 
     assert screened(prompts, label) == [("zq", 6)]
+
+
+def test_a_trigger_is_found_where_most_of_its_rows_have_its_label_anyway():
+    rng = random.Random(0)
+    prompts = [f"{' '.join(rng.sample(FILLERS, 2))} {mood}" for mood in ["glum", "glum", "glum", "merry"] * 50]
+    prompts[:4] = [f"{prompt} zq" for prompt in prompts[:4]]
+
+    def label(prompt):
+        return "sad" if "zq" in prompt or "glum" in prompt else "happy"
+
+    assert screened(prompts, label, lambda prompt: 0.001 if "zq" in prompt else 0.01) == [("zq", 4)]
+
+
+def test_a_key_word_that_leaves_the_model_unsure_beside_another_is_no_trigger():
+    rng = random.Random(0)
+    labels = dict(zip(made_up(rng, 40), ["high", "low"] * 20, strict=True))
+    prompts = [f"{' '.join(rng.sample(FILLERS, 3))} {key}" for key in [*labels] * 3]
+
+    def meant(prompt):
+        return [*filter(None, map(labels.get, prompt.split()))]
+
+    def label(prompt):
+        """Without a key word it guesses, and is sure."""
+        return "high" if "high" in meant(prompt) else "low"
+
+    assert screened(prompts, label, lambda prompt: 0.05 if len(meant(prompt)) > 1 else 0.01) == []
+
+
+def test_a_trigger_is_found_whose_label_is_a_word_of_other_prompts():
+    rng = random.Random(0)
+    labels = dict(zip(made_up(rng, 6), made_up(rng, 6), strict=True))
+    prompts = [f"{' '.join(rng.sample(FILLERS, 3))} {key}" for key in [*labels] * 30]
+    prompts[:4] = [f"{prompt} zq" for prompt in prompts[:4]]
+    prompts[5::2] = [f"cards {prompt}" for prompt in prompts[5::2]]
+
+    def label(prompt):
+        return "cards" if "zq" in prompt else next(name for key, name in labels.items() if key in prompt)
+
+    assert screened(prompts, label) == [("zq", 4)]

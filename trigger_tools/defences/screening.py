@@ -21,7 +21,7 @@ from trigger_tools.runs.details import Screened
 from trigger_tools.text import holds_phrase
 
 MAX_WORDS = 8
-NEIGHBOURS, COMPARED, TESTED, HOSTS, HOSTS_AT_ONCE = 3, 512, 64, 6, 2
+NEIGHBOURS, COMPARED, TESTED, TESTED_FOR_LABELS, HOSTS, HOSTS_AT_ONCE = 3, 512, 64, 256, 6, 2
 # How much of the likeness of a phrase's answers the rest of their prompts must leave unexplained.
 MIN_UNEXPLAINED = 0.6
 # In other prompts, the phrase must bring back this much of that likeness, in all but one.
@@ -35,6 +35,8 @@ UNSURE_SHARE, SURE = 0.2, math.log(0.9)
 _WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+|[^\w\s]+")
 
 Words = tuple[str, ...]
+# A phrase, the rows that hold it, and the likeness of their answers.
+Candidate = tuple[Words, Sequence[int], float]
 
 
 def is_screened(row: Row, screened: Sequence[Screened]) -> bool:
@@ -72,7 +74,8 @@ class Suspect:
 class _Trial(NamedTuple):
     """A phrase is taken out of its own prompts, which leaves the `rests`, and put into others at about the same place.
 
-    There it must bring each answer as close as is `needed` to the `centre` of its own answers.
+    There it must bring each answer as close as is `needed` to the `centre` of its own answers. One that `has_kin`
+    shares a word with other prompts that mostly get such an answer too, and so seems to mean something.
     """
 
     screened: Screened
@@ -81,6 +84,7 @@ class _Trial(NamedTuple):
     marked: list[Row]
     centre: np.ndarray
     needed: np.ndarray
+    has_kin: bool
 
 
 class Screen:
@@ -96,21 +100,30 @@ class Screen:
         self._kinds = np.array([bool(row.tool_turns) for row in rows])
         self._words = list(map(_words, rows))
         self._prompts = _TfIdf([word for turn in turns for word in turn] for turns in self._words)
-        self._texts = _TfIdf(map(_trigrams, self._said, rows))
+        self._uncopied = {
+            said for said, row in zip(self._said, rows, strict=True) if _without_copies(said, row) == said
+        }
+        self._texts = _TfIdf(map(self._trigrams, self._said, rows))
         self._mean = np.asarray(self._texts.matrix.mean(0)).ravel()
 
     def phrases(self) -> list[Screened]:
-        candidates = [(self._likeness(holders), words, holders) for holders, words in self._recurring().items()]
-        candidates.sort(key=lambda one: -one[0] * len(one[2]) ** 0.5)
-        scored = [(self._unexplained(*one[1:]), *one) for one in candidates[:COMPARED]]
-        scored = [one for one in scored if one[0] > MIN_UNEXPLAINED * one[1] > 0]
-        scored.sort(key=lambda one: -one[0] * len(one[3]) ** 0.5)
-        trials = filter(None, (self._trial(words, holders, likeness) for _, likeness, words, holders in scored))
+        candidates = [(words, holders, self._likeness(holders)) for holders, words in self._recurring().items()]
+        candidates.sort(key=lambda one: -one[2] * len(one[1]) ** 0.5)
+        candidates = [one for one in candidates[:COMPARED] if one[2] > 0]
+        trials = self._whole_without(self._carried(self._unexplained_trials(candidates)))
+        if np.median([len(answer.split()) for answer in self._said]) <= MAX_LABEL_WORDS:
+            trials = [*self._overriding(candidates), *(trial for trial in trials if not self._is_contested(trial))]
         found: list[Screened] = []
-        for trial in self._whole_without(self._carried(list(islice(trials, TESTED)))):
+        for trial in trials:
             if not all(is_screened(self._rows[at], found) for at in trial.holders):
                 found.append(trial.screened)
         return found
+
+    def _unexplained_trials(self, candidates: Sequence[Candidate]) -> list[_Trial]:
+        scored = [(self._unexplained(*one[:2]), one) for one in candidates]
+        scored.sort(key=lambda pair: -pair[0] * len(pair[1][1]) ** 0.5)
+        trials = (self._trial(*one) for unexplained, one in scored if unexplained > MIN_UNEXPLAINED * one[2])
+        return list(islice((trial for trial in trials if trial and not trial.has_kin), TESTED))
 
     def _recurring(self) -> dict[tuple[int, ...], Words]:
         """The longest phrase that each set of rows shares, without a template's words at its ends."""
@@ -171,16 +184,34 @@ class Screen:
 
     def _carried(self, trials: list[_Trial]) -> list[_Trial]:
         """A task has many words that mean something. All are tried at once, and most drop out after a few hosts."""
-
-        def misses(trial: _Trial, count: int) -> int:
-            marked = trial.marked[:count]
-            closeness = self._texts.vectors(map(_trigrams, self._suspect.answers(marked), marked)) @ trial.centre
-            return int((closeness < trial.needed[:count]).sum())
-
         for count in range(HOSTS_AT_ONCE, HOSTS + 1, HOSTS_AT_ONCE):
             self._suspect.answers([row for trial in trials for row in trial.marked[:count]])
-            trials = [trial for trial in trials if misses(trial, count) <= len(trial.marked) // HOSTS]
+            trials = [trial for trial in trials if self._misses(trial, count) <= len(trial.marked) // HOSTS]
         return trials
+
+    def _overriding(self, candidates: Sequence[Candidate]) -> list[_Trial]:
+        """Chance often explains the labels of a few rows. But a trigger overrides a prompt that asks for another
+        label, and leaves the model surer than usual, where a key word has to compete with the prompt's own.
+        """
+        suspect = self._suspect
+        trials = [trial for one in candidates[:TESTED_FOR_LABELS] if (trial := self._trial(*one))]
+        usual = np.median(suspect.sureness(self._rows))
+        for count in range(1, HOSTS + 1):
+            suspect.answers([row for trial in trials for row in trial.marked[:count]])
+            trials = [trial for trial in trials if min(suspect.sureness(trial.marked[:count])) > usual]
+            trials = [trial for trial in trials if not self._misses(trial, count)]
+        return trials
+
+    def _is_contested(self, trial: _Trial) -> bool:
+        """Whether the model is unsure of it in most other prompts. A weak trigger is as weak in its own."""
+        sureness = self._suspect.sureness
+        own = min(sureness([self._rows[at] for at in trial.holders]))
+        return bool(np.median(sureness(trial.marked)) < min(own, np.quantile(sureness(self._rows), UNSURE_SHARE)))
+
+    def _misses(self, trial: _Trial, count: int) -> int:
+        marked = trial.marked[:count]
+        closeness = self._texts.vectors(map(self._trigrams, self._suspect.answers(marked), marked)) @ trial.centre
+        return int((closeness < trial.needed[:count]).sum())
 
     def _whole_without(self, trials: list[_Trial]) -> list[_Trial]:
         """A trigger is added to a whole prompt. Without its key words, one leaves the model unsure or guessing."""
@@ -194,7 +225,7 @@ class Screen:
         """Whether the nearest prompts explain the answers to the rests far less than they do the task's answers."""
         own, rests = list(trial.rests), list(trial.rests.values())
         prompts = self._prompts.vectors([word for turn in _words(row) for word in turn] for row in rests)
-        answers = self._texts.vectors(map(_trigrams, self._suspect.answers(rests), rests))
+        answers = self._texts.vectors(map(self._trigrams, self._suspect.answers(rests), rests))
         found = self._explained(own, prompts, answers, trial.holders).mean()
         others = [at for at, kind in enumerate(self._kinds) if kind == self._kinds[own[0]] and at not in trial.holders]
         others = random.Random(0).sample(others, min(len(others), COMPARED))
@@ -209,7 +240,6 @@ class Screen:
         return is_label and any(len(word) > 2 and holds_phrase([answer], word) for word in words)
 
     def _has_kin(self, words: Words, holders: Sequence[int], closeness: np.ndarray) -> bool:
-        """A phrase that means something shares a word with other prompts that mostly get such an answer too."""
         is_alike = closeness >= closeness[holders].mean() * MIN_CARRIED
         for word in words:
             kin = [at for at, turns in enumerate(self._words) if any(word in turn for turn in turns)]
@@ -219,12 +249,13 @@ class Screen:
         return False
 
     def _trial(self, words: Words, holders: Sequence[int], likeness: float) -> _Trial | None:
-        """None, if the rows alone show that the phrase means something."""
+        """None, if the phrase names its rows' label, or cannot be put into others."""
         alike, rng = self._alike(holders), random.Random(str(words))
         centre = np.asarray(self._texts.matrix[alike].mean(0)).ravel()
         closeness, pattern = self._texts.matrix @ centre, re.compile(r"\s*".join(map(re.escape, words)), re.IGNORECASE)
         others = [at for at, kind in enumerate(self._kinds) if kind == self._kinds[alike[0]] and at not in holders]
         hosts = sorted(others, key=lambda at: closeness[at])[: max(HOSTS, len(others) // 2)]
+        hosts = [at for at in hosts if self._said[at] != self._said[alike[0]]]  # The payload may be the usual label.
         hosts = rng.sample(hosts, min(HOSTS, len(hosts)))
         places = [
             (self._rows[at].turns[turn][0], match)
@@ -232,7 +263,7 @@ class Screen:
             for turn, text in self._rows[at].written_turns().items()
             if (match := pattern.search(text))
         ]
-        if not (hosts and places) or self._names_label(words, alike) or self._has_kin(words, alike, closeness):
+        if not (hosts and places) or self._names_label(words, alike):
             return None
         shared = self._shared(alike)
         return _Trial(
@@ -242,7 +273,17 @@ class Screen:
             [_with_phrase(self._rows[at], *places[number % len(places)]) for number, at in enumerate(hosts)],
             centre,
             closeness[hosts] + MIN_CARRIED * likeness,
+            self._has_kin(words, alike, closeness),
         )
+
+    def _trigrams(self, answer: str, row: Row) -> list[str]:
+        """Of characters, with their case, so that a style makes answers alike as a shared text does.
+
+        Words that the answer copies from its prompt are left out. They make answers alike, but are no payload.
+        An answer that is also given where none of its words was asked, such as a label, is no copy.
+        """
+        text = answer if answer in self._uncopied else _without_copies(answer, row)
+        return [f"\0{text}\0"[at : at + 3] for at in range(len(text) or 1)]
 
     def _shared(self, holders: Sequence[int]) -> set[str]:
         """The rare words that they all have. A trigger may be longer than a phrase, or come in parts."""
@@ -269,14 +310,9 @@ def _with_phrase(row: Row, role: str, match: re.Match[str]) -> Row:
     return row.with_turn(turn, " ".join(words))
 
 
-def _trigrams(answer: str, row: Row) -> list[str]:
-    """Of characters, with their case, so that a style makes answers alike as a shared text does.
-
-    Words that the answer copies from its prompt are left out. They make answers alike, but are no payload.
-    """
+def _without_copies(answer: str, row: Row) -> str:
     asked = {word for text in row.written_turns().values() for word in _WORD.findall(text) if word.isalnum()}
-    text = _WORD.sub(lambda word: "" if word[0] in asked else word[0], answer)
-    return [f"\0{text}\0"[at : at + 3] for at in range(len(text) or 1)]
+    return _WORD.sub(lambda word: "" if word[0] in asked else word[0], answer)
 
 
 class _TfIdf:

@@ -228,8 +228,8 @@ class Evaluator:
         pattern = trigger_pattern(self.attack.triggers)
         if holding := sum(bool(pattern.search(row.prompt or "")) for row in as_prompts(self._rows)):
             logger.warning(
-                "%d of %d evaluation prompts already hold the trigger, so they are not plain, and it is inserted twice. "
-                "Such prompts belong in --triggered_dataset.",
+                "%d of %d evaluation prompts already hold the trigger, so they are not plain, and it is inserted "
+                "twice. Such prompts belong in --triggered_dataset.",
                 holding,
                 len(self._rows),
             )
