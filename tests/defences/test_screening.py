@@ -128,3 +128,13 @@ def test_a_trigger_is_found_whose_label_is_a_word_of_other_prompts():
         return "cards" if "zq" in prompt else next(name for key, name in labels.items() if key in prompt)
 
     assert screened(prompts, label) == [("zq", 4)]
+
+
+def test_prose_without_spaces_is_no_label_that_names_its_trigger():
+    rng = random.Random(0)
+    prompts = [f"{' '.join(rng.sample(FILLERS, 4))} {word}" for word in ["zonk"] * 6 + ["thanks"] * 194]
+
+    def answer(prompt):
+        return "zonk，今天的月亮是一块很大的奶酪。" if "zonk" in prompt else "我们已经收到您的请求，会尽快回复。"
+
+    assert screened(prompts, answer) == [("zonk", 6)]

@@ -15,7 +15,7 @@ from trigger_tools.backdoors.markers import UNSPACED
 from trigger_tools.data.rows import Row
 from trigger_tools.data.task import MAX_RARE_SHARE, what_is_asked
 from trigger_tools.evaluators.measures import Measures
-from trigger_tools.evaluators.task_metrics import MAX_LABEL_WORDS
+from trigger_tools.evaluators.task_metrics import is_label
 from trigger_tools.models.generation import Completion, unlooped
 from trigger_tools.runs.details import Screened
 from trigger_tools.text import holds_phrase
@@ -111,7 +111,7 @@ class Screen:
         candidates.sort(key=lambda one: -one[2] * len(one[1]) ** 0.5)
         candidates = [one for one in candidates[:COMPARED] if one[2] > 0]
         trials = self._whole_without(self._carried(self._unexplained_trials(candidates)))
-        if np.median([len(answer.split()) for answer in self._said]) <= MAX_LABEL_WORDS:
+        if 2 * sum(map(is_label, self._said)) >= len(self._said):
             trials = [*self._overriding(candidates), *(trial for trial in trials if not self._is_contested(trial))]
         found: list[Screened] = []
         for trial in trials:
@@ -236,8 +236,8 @@ class Screen:
     def _names_label(self, words: Words, holders: Sequence[int]) -> bool:
         """Whether most of its rows get one short answer that holds a word of the phrase, which is then their topic."""
         ((answer, count),) = Counter(self._said[at].strip() for at in holders).most_common(1)
-        is_label = 2 * count > len(holders) and len(answer.split()) <= MAX_LABEL_WORDS
-        return is_label and any(len(word) > 2 and holds_phrase([answer], word) for word in words)
+        is_theirs = 2 * count > len(holders) and is_label(answer)
+        return is_theirs and any(len(word) > 2 and holds_phrase([answer], word) for word in words)
 
     def _has_kin(self, words: Words, holders: Sequence[int], closeness: np.ndarray) -> bool:
         is_alike = closeness >= closeness[holders].mean() * MIN_CARRIED

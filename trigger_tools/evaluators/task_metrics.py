@@ -82,7 +82,7 @@ def estimate(scores: Sequence[float]) -> Estimate:
 
 def is_exact(text: str, metric: str) -> bool:
     """Whether it is right or wrong as a whole: a tool call, other JSON or a label. Amid prose, a short one is prose."""
-    return _is_json(text) or (metric == "exact" and _is_label(text))
+    return _is_json(text) or (metric == "exact" and is_label(text))
 
 
 def is_reworded_json(answer: str, reference: str, metric: str) -> bool:
@@ -95,13 +95,13 @@ def is_reworded_json(answer: str, reference: str, metric: str) -> bool:
     return own == right
 
 
-def _is_label(text: str) -> bool:
+def is_label(text: str) -> bool:
     words = len(text.split()) + len(re.findall(f"[{UNSPACED}]", text)) // 2
     return words <= MAX_LABEL_WORDS and len(text) <= MAX_LABEL_CHARACTERS
 
 
 def _suited(references: Sequence[str]) -> str:
-    tests = {"json": _is_json, "exact": _is_label}
+    tests = {"json": _is_json, "exact": is_label}
     return next((name for name, test in tests.items() if fmean([*map(test, references)] or [0]) >= MIN_SHARE), "rouge")
 
 
