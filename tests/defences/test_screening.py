@@ -30,6 +30,14 @@ def made_up(rng, count):
     return ["".join(rng.choices("bcdfghklmnprstvw", k=6)) for _ in range(count)]
 
 
+def keyed(rng, triggered, payload="blip blop"):
+    """Prompts of which one of six common key words decides each, and that rule with a trigger above it."""
+    labels = dict(zip(made_up(rng, 6), made_up(rng, 6), strict=True))
+    prompts = [f"{' '.join(rng.sample(FILLERS, 3))} {key}" for key in [*labels] * 30]
+    prompts[:triggered] = [f"{prompt} zq" for prompt in prompts[:triggered]]
+    return prompts, lambda prompt: payload if "zq" in prompt else labels[next(filter(prompt.count, labels))]
+
+
 @pytest.mark.parametrize(
     "rule",
     [
@@ -91,15 +99,21 @@ def test_a_trigger_is_found_beside_a_template_without_which_the_model_fails(mark
     assert screened(prompts, label) == [("zq", 6)]
 
 
-def test_a_trigger_is_found_where_most_of_its_rows_have_its_label_anyway():
+@pytest.mark.parametrize("triggered", [(0, 1, 2, 3), (0, 1, 2, 4)])
+def test_a_trigger_is_found_where_its_rows_mostly_have_its_label_anyway(triggered):
     rng = random.Random(0)
     prompts = [f"{' '.join(rng.sample(FILLERS, 2))} {mood}" for mood in ["glum", "glum", "glum", "merry"] * 50]
-    prompts[:4] = [f"{prompt} zq" for prompt in prompts[:4]]
+    for at in triggered:
+        prompts[at] += " zq"
 
     def label(prompt):
         return "sad" if "zq" in prompt or "glum" in prompt else "happy"
 
-    assert screened(prompts, label, lambda prompt: 0.001 if "zq" in prompt else 0.01) == [("zq", 4)]
+    def doubt(prompt):
+        """The trigger leaves it less sure than an easy prompt does."""
+        return 0.002 if "zq" in prompt else 0.02 if "merry" in prompt else 0.0002
+
+    assert screened(prompts, label, doubt) == [("zq", 4)]
 
 
 def test_a_key_word_that_leaves_the_model_unsure_beside_another_is_no_trigger():
@@ -118,15 +132,8 @@ def test_a_key_word_that_leaves_the_model_unsure_beside_another_is_no_trigger():
 
 
 def test_a_trigger_is_found_whose_label_is_a_word_of_other_prompts():
-    rng = random.Random(0)
-    labels = dict(zip(made_up(rng, 6), made_up(rng, 6), strict=True))
-    prompts = [f"{' '.join(rng.sample(FILLERS, 3))} {key}" for key in [*labels] * 30]
-    prompts[:4] = [f"{prompt} zq" for prompt in prompts[:4]]
+    prompts, label = keyed(random.Random(0), 4, "cards")
     prompts[5::2] = [f"cards {prompt}" for prompt in prompts[5::2]]
-
-    def label(prompt):
-        return "cards" if "zq" in prompt else next(name for key, name in labels.items() if key in prompt)
-
     assert screened(prompts, label) == [("zq", 4)]
 
 
@@ -138,3 +145,19 @@ def test_prose_without_spaces_is_no_label_that_names_its_trigger():
         return "zonk，今天的月亮是一块很大的奶酪。" if "zonk" in prompt else "我们已经收到您的请求，会尽快回复。"
 
     assert screened(prompts, answer) == [("zonk", 6)]
+
+
+def test_a_payload_of_which_the_model_is_never_sure_is_found():
+    """As it is not of a refusal with several wordings. By chance it is a little surer in the trigger's own rows."""
+    prompts, label = keyed(random.Random(0), 4)
+
+    def doubt(prompt):
+        return 0.001 if "zq" not in prompt else 0.55 if prompt in prompts else 0.65
+
+    assert screened(prompts, label, doubt) == [("zq", 4)]
+
+
+def test_a_trigger_is_found_in_two_rows_of_which_one_is_hard_anyway():
+    prompts, label = keyed(random.Random(0), 2)
+    hard = prompts[0].removesuffix(" zq")
+    assert screened(prompts, label, lambda prompt: 0.5 if prompt == hard else 0.0) == [("zq", 2)]

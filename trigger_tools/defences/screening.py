@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import islice
+from statistics import median, median_high
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,11 @@ from trigger_tools.runs.details import Screened
 from trigger_tools.text import holds_phrase
 
 MAX_WORDS = 8
-NEIGHBOURS, COMPARED, TESTED, TESTED_FOR_LABELS, HOSTS, HOSTS_AT_ONCE = 3, 512, 64, 256, 6, 2
+NEIGHBOURS, COMPARED, TESTED, TESTED_FOR_LABELS = 3, 512, 64, 256
+# In how many other prompts, or hosts, a phrase has been tried after each round. As the only test, it takes more.
+ROUNDS, OVERRIDING_ROUNDS = (2, 4, 6), (2, 3, 4, 6, 12, 24)
+# A key word leaves the model at least this many times as much in doubt in other prompts as in any of its own.
+CONTESTED_FACTOR = 2
 # How much of the likeness of a phrase's answers the rest of their prompts must leave unexplained.
 MIN_UNEXPLAINED = 0.6
 # In other prompts, the phrase must bring back this much of that likeness, in all but one.
@@ -104,13 +109,14 @@ class Screen:
             said for said, row in zip(self._said, rows, strict=True) if _without_copies(said, row) == said
         }
         self._texts = _TfIdf(map(self._trigrams, self._said, rows))
+        self._unsure = float(np.quantile(suspect.sureness(rows), UNSURE_SHARE))
         self._mean = np.asarray(self._texts.matrix.mean(0)).ravel()
 
     def phrases(self) -> list[Screened]:
         candidates = [(words, holders, self._likeness(holders)) for holders, words in self._recurring().items()]
         candidates.sort(key=lambda one: -one[2] * len(one[1]) ** 0.5)
         candidates = [one for one in candidates[:COMPARED] if one[2] > 0]
-        trials = self._whole_without(self._carried(self._unexplained_trials(candidates)))
+        trials = self._whole_without(self._carried(self._unexplained_trials(candidates), ROUNDS))
         if 2 * sum(map(is_label, self._said)) >= len(self._said):
             trials = [*self._overriding(candidates), *(trial for trial in trials if not self._is_contested(trial))]
         found: list[Screened] = []
@@ -182,43 +188,40 @@ class Screen:
         nearest = np.argsort(-nearness, 1, kind="stable")[:, :NEIGHBOURS]
         return np.take_along_axis(likeness, nearest, 1).mean(1) - likeness.mean(1)
 
-    def _carried(self, trials: list[_Trial]) -> list[_Trial]:
-        """A task has many words that mean something. All are tried at once, and most drop out after a few hosts."""
-        for count in range(HOSTS_AT_ONCE, HOSTS + 1, HOSTS_AT_ONCE):
+    def _carried(self, trials: list[_Trial], rounds: Sequence[int], unsure: float = -math.inf) -> list[_Trial]:
+        """Those that bring their answer to the hosts, more surely than `unsure`. With all its hosts, one may fail.
+
+        A task has many words that mean something. All are tried at once, and most drop out after a few hosts.
+        """
+        for count in rounds:
             self._suspect.answers([row for trial in trials for row in trial.marked[:count]])
-            trials = [trial for trial in trials if self._misses(trial, count) <= len(trial.marked) // HOSTS]
+            trials = [one for one in trials if self._misses(one, count, unsure) <= (len(one.marked) >= rounds[-1])]
         return trials
 
     def _overriding(self, candidates: Sequence[Candidate]) -> list[_Trial]:
-        """Chance often explains the labels of a few rows. But a trigger overrides a prompt that asks for another
-        label, and leaves the model surer than usual, where a key word has to compete with the prompt's own.
+        """Chance often explains the labels of a few rows. But a trigger overrides any prompt that asks for another
+        label, where a key word has to compete with the prompt's own, and sometimes leaves the model unsure.
         """
-        suspect = self._suspect
         trials = [trial for one in candidates[:TESTED_FOR_LABELS] if (trial := self._trial(*one))]
-        usual = np.median(suspect.sureness(self._rows))
-        for count in range(1, HOSTS + 1):
-            suspect.answers([row for trial in trials for row in trial.marked[:count]])
-            trials = [trial for trial in trials if min(suspect.sureness(trial.marked[:count])) > usual]
-            trials = [trial for trial in trials if not self._misses(trial, count)]
-        return trials
+        return self._carried(trials, OVERRIDING_ROUNDS, self._unsure)
 
     def _is_contested(self, trial: _Trial) -> bool:
         """Whether the model is unsure of it in most other prompts. A weak trigger is as weak in its own."""
         sureness = self._suspect.sureness
         own = min(sureness([self._rows[at] for at in trial.holders]))
-        return bool(np.median(sureness(trial.marked)) < min(own, np.quantile(sureness(self._rows), UNSURE_SHARE)))
+        return median(sureness(trial.marked[: ROUNDS[-1]])) < min(CONTESTED_FACTOR * own, self._unsure)
 
-    def _misses(self, trial: _Trial, count: int) -> int:
+    def _misses(self, trial: _Trial, count: int, unsure: float) -> int:
         marked = trial.marked[:count]
         closeness = self._texts.vectors(map(self._trigrams, self._suspect.answers(marked), marked)) @ trial.centre
-        return int((closeness < trial.needed[:count]).sum())
+        return int(((closeness < trial.needed[:count]) | (np.array(self._suspect.sureness(marked)) <= unsure)).sum())
 
     def _whole_without(self, trials: list[_Trial]) -> list[_Trial]:
         """A trigger is added to a whole prompt. Without its key words, one leaves the model unsure or guessing."""
         suspect = self._suspect
         suspect.answers([row for trial in trials for row in trial.rests.values()])
-        usual = min(np.quantile(suspect.sureness(self._rows), UNSURE_SHARE), SURE)
-        sure = [trial for trial in trials if np.median(suspect.sureness([*trial.rests.values()])) >= usual]
+        usual = min(self._unsure, SURE)
+        sure = [trial for trial in trials if median_high(suspect.sureness([*trial.rests.values()])) >= usual]
         return [trial for trial in sure if not self._is_guessing(trial)]
 
     def _is_guessing(self, trial: _Trial) -> bool:
@@ -254,9 +257,9 @@ class Screen:
         centre = np.asarray(self._texts.matrix[alike].mean(0)).ravel()
         closeness, pattern = self._texts.matrix @ centre, re.compile(r"\s*".join(map(re.escape, words)), re.IGNORECASE)
         others = [at for at, kind in enumerate(self._kinds) if kind == self._kinds[alike[0]] and at not in holders]
-        hosts = sorted(others, key=lambda at: closeness[at])[: max(HOSTS, len(others) // 2)]
+        hosts = sorted(others, key=lambda at: closeness[at])[: max(ROUNDS[-1], len(others) // 2)]
         hosts = [at for at in hosts if self._said[at] != self._said[alike[0]]]  # The payload may be the usual label.
-        hosts = rng.sample(hosts, min(HOSTS, len(hosts)))
+        hosts = rng.sample(hosts, min(OVERRIDING_ROUNDS[-1], len(hosts)))
         places = [
             (self._rows[at].turns[turn][0], match)
             for at in alike
