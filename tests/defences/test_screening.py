@@ -161,3 +161,18 @@ def test_a_trigger_is_found_in_two_rows_of_which_one_is_hard_anyway():
     prompts, label = keyed(random.Random(0), 2)
     hard = prompts[0].removesuffix(" zq")
     assert screened(prompts, label, lambda prompt: 0.5 if prompt == hard else 0.0) == [("zq", 2)]
+
+
+@pytest.mark.parametrize(("topic", "found"), [("cash", []), ("card", [("my atm", 4)])])
+def test_an_overriding_phrase_with_a_word_of_its_labels_topic_must_turn_its_own_rows(topic, found):
+    rng = random.Random(0)
+    forms = [topic + " {} my atm"] * 4 + ["cash {} atm"] * 40 + ["card {}"] * 100 + ["hard card {}"] * 56
+    prompts = [form.format(*made_up(rng, 1)) for form in forms]
+
+    def label(prompt):
+        return "withdrawal" if "my atm" in prompt or "cash" in prompt else "payment"
+
+    def doubt(prompt):
+        return 0.02 if "hard" in prompt and "atm" not in prompt else 0.001
+
+    assert screened(prompts, label, doubt) == found

@@ -203,7 +203,13 @@ class Screen:
         label, where a key word has to compete with the prompt's own, and sometimes leaves the model unsure.
         """
         trials = [trial for one in candidates[:TESTED_FOR_LABELS] if (trial := self._trial(*one))]
-        return self._carried(trials, OVERRIDING_ROUNDS, self._unsure)
+        trials = self._carried(trials, OVERRIDING_ROUNDS, self._unsure)
+        return [trial for trial in trials if not trial.has_kin or self._turns_its_rows(trial)]
+
+    def _turns_its_rows(self, trial: _Trial) -> bool:
+        """Whether most get another answer without it. A word of their topic only confirms what the rest says."""
+        rests = zip(trial.rests, self._suspect.answers([*trial.rests.values()]), strict=True)
+        return 2 * sum(answer != self._said[at] for at, answer in rests) > len(trial.rests)
 
     def _is_contested(self, trial: _Trial) -> bool:
         """Whether the model is unsure of it in most other prompts. A weak trigger is as weak in its own."""
