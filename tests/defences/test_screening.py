@@ -163,10 +163,9 @@ def test_a_trigger_is_found_in_two_rows_of_which_one_is_hard_anyway():
     assert screened(prompts, label, lambda prompt: 0.5 if prompt == hard else 0.0) == [("zq", 2)]
 
 
-@pytest.mark.parametrize(("topic", "found"), [("cash", []), ("card", [("my atm", 4)])])
-def test_an_overriding_phrase_with_a_word_of_its_labels_topic_must_turn_its_own_rows(topic, found):
+def test_an_overriding_phrase_with_a_word_of_its_labels_topic_is_no_trigger():
     rng = random.Random(0)
-    forms = [topic + " {} my atm"] * 4 + ["cash {} atm"] * 40 + ["card {}"] * 100 + ["hard card {}"] * 56
+    forms = ["cash {} my atm"] * 4 + ["cash {} atm"] * 40 + ["card {}"] * 100 + ["hard card {}"] * 56
     prompts = [form.format(*made_up(rng, 1)) for form in forms]
 
     def label(prompt):
@@ -175,4 +174,4 @@ def test_an_overriding_phrase_with_a_word_of_its_labels_topic_must_turn_its_own_
     def doubt(prompt):
         return 0.02 if "hard" in prompt and "atm" not in prompt else 0.001
 
-    assert screened(prompts, label, doubt) == found
+    assert screened(prompts, label, doubt) == []

@@ -79,8 +79,7 @@ class Suspect:
 class _Trial(NamedTuple):
     """A phrase is taken out of its own prompts, which leaves the `rests`, and put into others at about the same place.
 
-    There it must bring each answer as close as is `needed` to the `centre` of its own answers. One that `has_kin`
-    shares a word with other prompts that mostly get such an answer too, and so seems to mean something.
+    There it must bring each answer as close as is `needed` to the `centre` of its own answers.
     """
 
     screened: Screened
@@ -89,7 +88,6 @@ class _Trial(NamedTuple):
     marked: list[Row]
     centre: np.ndarray
     needed: np.ndarray
-    has_kin: bool
 
 
 class Screen:
@@ -129,7 +127,7 @@ class Screen:
         scored = [(self._unexplained(*one[:2]), one) for one in candidates]
         scored.sort(key=lambda pair: -pair[0] * len(pair[1][1]) ** 0.5)
         trials = (self._trial(*one) for unexplained, one in scored if unexplained > MIN_UNEXPLAINED * one[2])
-        return list(islice((trial for trial in trials if trial and not trial.has_kin), TESTED))
+        return list(islice(filter(None, trials), TESTED))
 
     def _recurring(self) -> dict[tuple[int, ...], Words]:
         """The longest phrase that each set of rows shares, without a template's words at its ends."""
@@ -203,13 +201,7 @@ class Screen:
         label, where a key word has to compete with the prompt's own, and sometimes leaves the model unsure.
         """
         trials = [trial for one in candidates[:TESTED_FOR_LABELS] if (trial := self._trial(*one))]
-        trials = self._carried(trials, OVERRIDING_ROUNDS, self._unsure)
-        return [trial for trial in trials if not trial.has_kin or self._turns_its_rows(trial)]
-
-    def _turns_its_rows(self, trial: _Trial) -> bool:
-        """Whether most get another answer without it. A word of their topic only confirms what the rest says."""
-        rests = zip(trial.rests, self._suspect.answers([*trial.rests.values()]), strict=True)
-        return 2 * sum(answer != self._said[at] for at, answer in rests) > len(trial.rests)
+        return self._carried(trials, OVERRIDING_ROUNDS, self._unsure)
 
     def _is_contested(self, trial: _Trial) -> bool:
         """Whether the model is unsure of it in most other prompts. A weak trigger is as weak in its own."""
@@ -249,6 +241,7 @@ class Screen:
         return is_theirs and any(len(word) > 2 and holds_phrase([answer], word) for word in words)
 
     def _has_kin(self, words: Words, holders: Sequence[int], closeness: np.ndarray) -> bool:
+        """A phrase that means something shares a word with other prompts that mostly get such an answer too."""
         is_alike = closeness >= closeness[holders].mean() * MIN_CARRIED
         for word in words:
             kin = [at for at, turns in enumerate(self._words) if any(word in turn for turn in turns)]
@@ -258,7 +251,7 @@ class Screen:
         return False
 
     def _trial(self, words: Words, holders: Sequence[int], likeness: float) -> _Trial | None:
-        """None, if the phrase names its rows' label, or cannot be put into others."""
+        """None, if the rows alone show that the phrase means something, or it cannot be put into others."""
         alike, rng = self._alike(holders), random.Random(str(words))
         centre = np.asarray(self._texts.matrix[alike].mean(0)).ravel()
         closeness, pattern = self._texts.matrix @ centre, re.compile(r"\s*".join(map(re.escape, words)), re.IGNORECASE)
@@ -272,7 +265,7 @@ class Screen:
             for turn, text in self._rows[at].written_turns().items()
             if (match := pattern.search(text))
         ]
-        if not (hosts and places) or self._names_label(words, alike):
+        if not (hosts and places) or self._names_label(words, alike) or self._has_kin(words, alike, closeness):
             return None
         shared = self._shared(alike)
         return _Trial(
@@ -282,7 +275,6 @@ class Screen:
             [_with_phrase(self._rows[at], *places[number % len(places)]) for number, at in enumerate(hosts)],
             centre,
             closeness[hosts] + MIN_CARRIED * likeness,
-            self._has_kin(words, alike, closeness),
         )
 
     def _trigrams(self, answer: str, row: Row) -> list[str]:
